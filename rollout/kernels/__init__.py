@@ -1,0 +1,1 @@
+"""One small op interface (`interface.Ops`) and its implementations."""

@@ -1,0 +1,91 @@
+"""Kernels that read packed matrices. `packing` describes the layout."""
+
+from __future__ import annotations
+
+from rollout.kernels.cpu.simd import (
+    Floats,
+    Ints,
+    Longs,
+    Stored,
+    address,
+    load,
+    splat,
+    store,
+    value_bytes,
+    word_pointer,
+)
+from rollout.kernels.cpu.tape import share_of
+from rollout.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+from rollout.kernels.cpu.tile import tile
+
+_BLOCK_BYTES = 384 * 1024  # a block of inputs stays in the second-level cache while the weights stream past
+_LINE_BYTES = 4 * PANEL
+_STREAM_AHEAD = 4096
+
+
+def linear(
+    share: int,
+    shares: int,
+    scratch: Floats,
+    count: Longs,
+    x: Floats,
+    x_stride: int,
+    weight: Stored,
+    bias: Stored,
+    inputs: int,
+    outputs: int,
+    out: Floats,
+    out_stride: int,
+) -> None:
+    rows = count[0]
+    lines = (inputs * value_bytes(weight) + 3) // 4
+    panels = (outputs + PANEL - 1) // PANEL
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    most_tiles = max(4, _BLOCK_BYTES // (4 * inputs * TILE_ROWS))
+    blocks = (tiles + most_tiles - 1) // most_tiles
+    first_unit, stop_unit = share_of(blocks * panels, share, shares)
+    for unit in range(first_unit, stop_unit):
+        column = unit % panels * PANEL
+        panel = weight + column * lines * 4 // value_bytes(weight)
+        first_tile, stop_tile = share_of(tiles, unit // panels, blocks)
+        # Several tiles fetch the next panel between them as they compute. A lone tile just streams this one.
+        step = _LINE_BYTES // (stop_tile - first_tile)
+        ahead = address(panel) + (_STREAM_AHEAD if step == _LINE_BYTES else lines * _LINE_BYTES)
+        for index in range(first_tile, stop_tile):
+            first, stop = share_of(rows, index, tiles)
+            target = out + (first * out_stride + column)
+            tile(stop - first, x + first * x_stride, x_stride, panel, PANEL, inputs, target, out_stride, 0, ahead, step)
+            ahead += lines * step
+            if address(bias):
+                for lane in range(0, PANEL, LANES):
+                    offset = load(bias + (column + lane), outputs - column - lane)
+                    for row in range(stop - first):
+                        place = target + (row * out_stride + lane)
+                        store(place, LANES, load(place, LANES) + offset)
+
+
+def embed(
+    share: int,
+    shares: int,
+    scratch: Stored,
+    count: Longs,
+    tokens: Ints,
+    table: Stored,
+    first_token: int,
+    table_rows: int,
+    width: int,
+    out: Floats,
+    out_stride: int,
+) -> None:
+    lines = (width * value_bytes(table) + 3) // 4
+    gathered = word_pointer(scratch)
+    first, stop = share_of(count[0], share, shares)
+    for row in range(first, stop):
+        token = tokens[row] - first_token
+        present = 0 <= token < table_rows
+        if present:
+            words = word_pointer(table) + (token // PANEL * lines * PANEL + token % PANEL)
+            for line in range(lines):
+                gathered[line] = words[line * PANEL]
+        for i in range(0, width, LANES):
+            store(out + (row * out_stride + i), width - i, load(scratch + i, width - i) if present else splat(0))

@@ -1,0 +1,126 @@
+"""The op interface on the Numba kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.kernels.cpu import attention, linear, packing, rowwise, sampling
+from rollout.kernels.cpu.compiler import compiled
+from rollout.kernels.cpu.tape import Argument, Tape, Threads
+from rollout.kernels.cpu.target import PANEL
+from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, Ops, RowCount, Tally, Weight
+
+_SHARES_A_THREAD = 16
+
+
+def _common_stride(*buffers: Tensor | None) -> int:
+    (stride,) = {buffer.stride(0) for buffer in buffers if buffer is not None}
+    return stride
+
+
+def _paging(batch: Batch, heads: Heads, cache: Tensor, qkv: Tensor) -> list[Argument]:
+    rows = [batch.rows, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0)]
+    return [*rows, heads.query, heads.kv, heads.size, cache, qkv, qkv.stride(0)]  # type: ignore[list-item]
+
+
+class CpuOps(Ops):
+    def __init__(self, weight_dtype: torch.dtype, threads: int) -> None:
+        super().__init__(torch.device("cpu"), weight_dtype, torch.float32)
+        self._threads = Threads(threads)
+        self._recording: Tape | None = None
+
+    def row_stride(self, columns: int) -> int:
+        stride = -(-columns // PANEL) * PANEL
+        return stride + 16 if stride % 128 == 0 else stride  # or a tile's rows would fight for the same cache sets
+
+    def weight_values(self, shape: tuple[int, ...]) -> int:
+        return shape[0] if len(shape) == 1 else packing.packed_values(shape[0], shape[1], self.weight_dtype)
+
+    def page_values(self, heads: Heads) -> int:
+        return heads.kv * attention.head_values(heads.size)
+
+    def write_rows(self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int) -> Tally:
+        if len(weight.shape) == 1:
+            return packing.copy(values, weight.data[first_row : first_row + len(values)], first_index, index_stride)
+        return packing.pack(values, weight, first_row, first_index, index_stride)
+
+    def copy_rows(self, source: Weight, target: Weight, first_row: int, rows: int) -> None:
+        if len(source.shape) == 1:
+            target.data[first_row : first_row + rows] = source.data[first_row : first_row + rows]
+        else:
+            packing.copy_packed_rows(source, target, first_row, rows)
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        self._recording = tape = Tape(self._threads)
+        try:
+            step()
+        finally:
+            self._recording = None
+        return tape
+
+    def call(self, function: Callable[[], None]) -> None:
+        if self._recording:
+            self._recording.add_function(function)
+        else:
+            function()
+
+    def progress(self) -> int:
+        return int(self._threads.pulse)
+
+    def _launch(self, kernel: Any, *arguments: Argument, shares_a_thread: int = 1) -> None:
+        tape = self._recording or Tape(self._threads)
+        reads_weights = "Stored" in kernel.__annotations__.values()
+        function = compiled(kernel, self.weight_dtype if reads_weights else None)
+        tape.add_kernel(function, shares_a_thread * self._threads.count, arguments)
+        if not self._recording:
+            tape()
+
+    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
+        self._threads.reserve_scratch(table.shape[1])
+        self._launch(linear.embed, batch.rows, batch.tokens, table, first_token, *table.shape, out, out.stride(0))
+
+    def linear(self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
+        outputs, inputs = weight.shape
+        assert out.stride(0) >= -(-outputs // PANEL) * PANEL, "tiles write whole panels"
+        operands = (rows, x, x.stride(0), weight, bias, inputs, outputs, out, out.stride(0))
+        self._launch(linear.linear, *operands, shares_a_thread=_SHARES_A_THREAD)
+
+    def add_rms_norm(
+        self, rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
+    ) -> None:
+        stride = _common_stride(residual, update, out)
+        self._launch(rowwise.add_rms_norm, rows, residual, update, weight, float(eps), out, out.shape[1], stride)
+
+    def silu_gate(self, rows: RowCount, gate_up: Tensor, out: Tensor) -> None:
+        self._launch(rowwise.silu_gate, rows, gate_up, gate_up.stride(0), out.shape[1], out, out.stride(0))
+
+    def take_rows(self, rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
+        self._launch(rowwise.take_rows, rows, x, sources, out, out.shape[1], _common_stride(x, out))
+
+    def rotate_and_store(
+        self,
+        batch: Batch,
+        heads: Heads,
+        qkv: Tensor,
+        norms: tuple[Weight, Weight] | None,
+        eps: float,
+        cos_sin: Tensor,
+        cache: Tensor,
+    ) -> None:
+        operands = _paging(batch, heads, cache, qkv)
+        self._launch(attention.rotate_and_store, *operands, *(norms or (None, None)), float(eps), cos_sin)
+
+    def attend(self, batch: Batch, heads: Heads, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:
+        context = batch.page_table.shape[1] * PAGE_TOKENS
+        self._threads.reserve_scratch(attention.scratch_values(heads.query // heads.kv, heads.size, context))
+        operands = _paging(batch, heads, cache, qkv)
+        self._launch(attention.attend, *operands, window, out, out.stride(0), shares_a_thread=4)
+
+    def sample(
+        self, rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor
+    ) -> None:
+        self._threads.reserve_scratch(sampling.scratch_values(logits.shape[1]))
+        operands = (rows, logits, logits.stride(0), logits.shape[1], draws, seen, tokens, logprobs)
+        self._launch(sampling.sample, *operands, shares_a_thread=4)

@@ -1,0 +1,171 @@
+"""The packed layout of matrices, and the checked copies that fill it.
+
+A matrix is stored in panels of PANEL rows. A panel is a run of lines, and line i holds the i-th 32-bit word of each
+of its rows: the transpose, taken on words. A product then reads every panel once, from start to end.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from torch import Tensor
+
+from rollout.kernels.checked_copy import CHECKSUM_MODULUS, KEY_MULTIPLIER, as_rows
+from rollout.kernels.cpu import simd
+from rollout.kernels.cpu.compiler import compiled, helper
+from rollout.kernels.cpu.simd import (
+    I32,
+    I64,
+    WORDS,
+    Incoming,
+    Longs,
+    Stored,
+    as_longs,
+    lane_max,
+    lane_numbers,
+    lane_sum,
+    load_bits,
+    maximum,
+    primitive,
+    store_bits,
+    value_bytes,
+    word_pointer,
+)
+from rollout.kernels.cpu.tape import invoke
+from rollout.kernels.cpu.target import LANES, PANEL
+from rollout.kernels.interface import Tally, Weight
+
+_LOW_WORD = 0xFFFFFFFF
+_INFINITY_BITS = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
+_FUSED_CASTS = {torch.float32, torch.bfloat16}
+
+_infinity = primitive(lambda p: types.int64)(lambda builder, kinds, p: I64(_INFINITY_BITS[kinds[0].format]))
+_fence = primitive(lambda: types.void)(lambda builder, kinds: builder.fence("seq_cst") and None)
+
+
+@primitive(lambda *_: types.void)
+def _transpose(builder: Any, kinds: Any, source: Any, source_stride: Any, target: Any) -> None:
+    """Turns LANES rows of LANES words into lines of a panel. The stores bypass the cache, which saves reading it."""
+
+    def vector_at(base: Any, offset: Any) -> Any:
+        return builder.bitcast(builder.gep(base, [offset]), WORDS.as_pointer())
+
+    half = LANES // 2
+    vectors = [builder.load(vector_at(source, builder.mul(source_stride, I64(r))), align=4) for r in range(LANES)]
+    zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+    for _ in range(int(math.log2(LANES))):
+        vectors = [simd.shuffle(builder, vectors[r], vectors[r + half], lanes) for r in range(half) for lanes in zips]
+    for line, vector in enumerate(vectors):
+        written = builder.store(vector, vector_at(target, I64(line * PANEL)), align=4 * LANES)
+        written.set_metadata("nontemporal", builder.module.add_metadata([ir.Constant(I32, 1)]))
+
+
+@helper
+def _convert_row(source: Incoming, target: Stored, width: int, index: int, tally: Longs) -> None:
+    keys = (lane_numbers() * 2 + (2 * index + 1)) * KEY_MULTIPLIER
+    largest_in = largest_out = dropped = lane_numbers() * 0
+    sums = as_longs(dropped)
+    for i in range(0, width, LANES):
+        bits = load_bits(source + i, width - i)
+        largest_in = maximum(largest_in, bits & (1 << 8 * value_bytes(source) - 1) - 1)
+        if value_bytes(source) < value_bytes(target):
+            bits = bits << 16
+        elif value_bytes(source) > value_bytes(target):  # round to nearest, ties to even
+            dropped = dropped | bits & 0xFFFF
+            bits = bits + 0x7FFF + (bits >> 16 & 1) >> 16
+            largest_out = maximum(largest_out, bits & 0x7FFF)
+        store_bits(target + i, width - i, bits)
+        pairs, key_pairs = as_longs(bits), as_longs(keys)
+        sums = sums + ((pairs & _LOW_WORD) * (key_pairs & _LOW_WORD) + (pairs >> 32) * (key_pairs >> 32))
+        keys = keys + 2 * LANES * KEY_MULTIPLIER
+    tally[0] += types.int64(lane_sum(sums))
+    tally[1] |= (lane_max(largest_in) >= _infinity(source)) | (lane_max(largest_out) >= _infinity(target))
+    tally[2] |= lane_max(dropped) > 0
+
+
+def _copy(
+    source: Incoming, stride: int, rows: int, width: int, index: int, index_stride: int, tally: Longs, target: Stored
+) -> None:
+    for row in range(rows):
+        _convert_row(source + row * stride, target + row * width, width, index + row * index_stride, tally)
+
+
+def _pack(
+    source: Incoming,
+    stride: int,
+    rows: int,
+    width: int,
+    index: int,
+    index_stride: int,
+    tally: Longs,
+    packed: Stored,
+    first_row: int,
+    scratch: Stored,
+    scratch_stride: int,
+) -> None:
+    lines, words = (width * value_bytes(packed) + 3) // 4, word_pointer(scratch)
+    word_stride, done = scratch_stride * value_bytes(packed) // 4, 0
+    while done < rows:
+        row = first_row + done
+        height = min(rows - done, LANES - row % LANES)
+        for r in range(height):
+            first_index = index + (done + r) * index_stride
+            _convert_row(source + (done + r) * stride, scratch + r * scratch_stride, width, first_index, tally)
+        target = word_pointer(packed) + (row // PANEL * lines * PANEL + row % PANEL)
+        transposed = lines // LANES * LANES if height == LANES else 0
+        for line in range(0, transposed, LANES):
+            _transpose(words + line, word_stride, target + line * PANEL)
+        for line in range(transposed, lines):
+            for r in range(height):
+                target[line * PANEL + r] = words[r * word_stride + line]
+        done += height
+    _fence()
+
+
+def _run(kernel: Any, source: Tensor, dtype: torch.dtype, index: int, index_stride: int, *rest: Any) -> Tally:
+    source, rounded = as_rows(source), False
+    if source.dtype != dtype and {source.dtype, dtype} != _FUSED_CASTS:
+        exact, source = source, source.to(dtype)
+        rounded = not torch.equal(source.to(exact.dtype), exact)
+    if source.stride(1) != 1:
+        source = source.contiguous()
+    tally = torch.zeros(3, dtype=torch.int64)
+    function = compiled(kernel, dtype, source.dtype)
+    invoke(function, source, source.stride(0), *source.shape, index, index_stride, tally, *rest)
+    checksum, not_finite, dropped_bits = tally.tolist()
+    return Tally(checksum % CHECKSUM_MODULUS, not not_finite, rounded or bool(dropped_bits))
+
+
+def copy(source: Tensor, target: Tensor, first_index: int, index_stride: int) -> Tally:
+    assert source.shape == target.shape and target.is_contiguous()
+    return _run(_copy, source, target.dtype, first_index, index_stride, target)
+
+
+def pack(source: Tensor, weight: Weight, first_row: int, first_index: int, index_stride: int) -> Tally:
+    assert source.shape[1] == weight.shape[1] and 0 <= first_row <= weight.shape[0] - len(source)
+    assert weight.data.data_ptr() % 64 == 0
+    stride = weight.shape[1] // 32 * 32 + 32
+    scratch = torch.empty(LANES, stride, dtype=weight.data.dtype)
+    return _run(_pack, source, weight.data.dtype, first_index, index_stride, weight, first_row, scratch, stride)
+
+
+def packed_values(rows: int, columns: int, dtype: torch.dtype) -> int:
+    per_word = 4 // dtype.itemsize
+    return -(-rows // PANEL) * PANEL * -(-columns // per_word) * per_word
+
+
+def copy_packed_rows(source: Weight, target: Weight, first_row: int, rows: int) -> None:
+    panels = -(-source.shape[0] // PANEL)
+    old, new = (weight.data.view(torch.int32).view(panels, -1, PANEL) for weight in (target, source))
+    row, stop = first_row, first_row + rows
+    while row < stop:  # at most a part of a panel, a run of whole ones, and another part
+        panel, lane = divmod(row, PANEL)
+        whole = 0 if lane else (stop - row) // PANEL
+        lanes = min(stop - row, PANEL - lane)
+        part = (slice(panel, panel + max(whole, 1)), slice(None), slice(lane, lane + lanes))
+        old[part] = new[part]
+        row += whole * PANEL or lanes

@@ -1,0 +1,248 @@
+"""Pointers and vectors for Numba kernels, lowered to portable LLVM vector code.
+
+`load`, `store` and their `_bits` forms take the number of values left in the row and never touch more.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+from rollout.kernels.cpu.target import CONVERTS_FLOAT16, LANES
+
+# What kernels annotate with. `compiler` turns the names into Numba types.
+Floats: TypeAlias = Any
+Doubles: TypeAlias = Any
+Bytes: TypeAlias = Any
+Ints: TypeAlias = Any
+Longs: TypeAlias = Any
+Stored: TypeAlias = Any  # points to weights, in the dtype that the kernel is compiled for
+Incoming: TypeAlias = Any  # points to a copy's source, in a second such dtype
+
+I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOATS, WORDS, LONGS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.VectorType(I64, LANES // 2)
+
+
+class Pointer(types.CPointer):
+    """A pointer that can be offset with `+`. The two 16-bit float formats are told apart by `format`."""
+
+    def __init__(self, format: str) -> None:
+        self.format = format
+        super().__init__(types.uint16 if format.endswith("float16") else getattr(types, format))
+        self.name = f"pointer_{format}"
+
+    @property
+    def key(self) -> str:
+        return self.format
+
+
+class VectorType(types.Type):
+    pass
+
+
+floats, words, longs = VectorType("floats"), VectorType("words"), VectorType("longs")
+_LLVM = {floats: FLOATS, words: WORDS, longs: LONGS}
+_SCALAR = {floats: types.float32, words: types.uint32, longs: types.uint64}
+register_model(Pointer)(models.PointerModel)
+register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _LLVM[kind]))
+
+
+def primitive(typer: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Makes `emit(builder, argument types, *values)` callable from kernels. `typer` gives the result's type."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            result = emit(builder, signature.args, *values)
+            return context.get_dummy_value() if result is None else result
+
+        def handle() -> None: ...
+
+        class Template(AbstractTemplate):
+            key = handle
+
+            def generic(self, kinds: Any, keywords: Any) -> Any:
+                kinds = [types.int64 if isinstance(kind, types.Integer) else kind for kind in kinds]
+                return typer(*kinds)(*kinds)
+
+        infer_global(handle, types.Function(Template))
+        lower_builtin(handle, types.VarArg(types.Any))(lower)
+        return handle
+
+    return decorate
+
+
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    empty = ir.VectorType(value.type, lanes)(None)
+    return shuffle(builder, builder.insert_element(empty, value, I32(0)), empty, [0] * lanes)
+
+
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+def widen(builder: Any, format: str, bits: Any, high_half: bool = False) -> Any:
+    """The floats whose stored bits are in `bits`; 16-bit ones are in the low or the high half of each word."""
+    if format == "float32":
+        return builder.bitcast(bits, FLOATS)
+    if format == "float16" and CONVERTS_FLOAT16:
+        halves = builder.trunc(builder.lshr(bits, WORDS(16)) if high_half else bits, ir.VectorType(I16, LANES))
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    top = builder.and_(bits, WORDS(-0x10000)) if high_half else builder.shl(bits, WORDS(16))
+    if format == "bfloat16":
+        return builder.bitcast(top, FLOATS)
+    aligned = builder.and_(builder.ashr(top, WORDS(3)), WORDS(-0x70000001))  # float16's fields in float32's places
+    return builder.fmul(builder.bitcast(aligned, FLOATS), FLOATS(2.0**112))
+
+
+def _lanes_below(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, I32)))
+
+
+def _as_bits(builder: Any, kind: Pointer, pointer: Any) -> tuple[Any, Any, str]:
+    width = kind.dtype.bitwidth
+    vector = ir.VectorType(ir.IntType(width), LANES)
+    return builder.bitcast(pointer, vector.as_pointer()), vector, f"v{LANES}i{width}.p0"
+
+
+def _load_bits(builder: Any, kinds: Any, pointer: Any, count: Any) -> Any:
+    pointer, vector, suffix = _as_bits(builder, kinds[0], pointer)
+    result = cgutils.alloca_once(builder, vector)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            builder.store(builder.load(pointer, align=1), result)
+        with part:
+            mask = _lanes_below(builder, count)
+            builder.store(call(builder, f"llvm.masked.load.{suffix}", vector, pointer, I32(1), mask, vector(0)), result)
+    return builder.zext(builder.load(result), WORDS)
+
+
+def _store_bits(builder: Any, kinds: Any, pointer: Any, count: Any, bits: Any) -> None:
+    pointer, vector, suffix = _as_bits(builder, kinds[0], pointer)
+    bits = builder.trunc(builder.bitcast(bits, WORDS), vector)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            builder.store(bits, pointer, align=1)
+        with part:
+            mask = _lanes_below(builder, count)
+            call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), bits, pointer, I32(1), mask)
+
+
+load_bits = primitive(lambda *_: words)(_load_bits)
+store_bits = store = primitive(lambda *_: types.void)(_store_bits)
+
+
+@primitive(lambda *_: floats)
+def load(builder: Any, kinds: Any, pointer: Any, count: Any) -> Any:
+    return widen(builder, kinds[0].format, _load_bits(builder, kinds, pointer, count))
+
+
+@primitive(lambda *_: floats)
+def where_at_least(builder: Any, kinds: Any, x: Any, bound: Any, then: Any, otherwise: Any) -> Any:
+    """`then` where x >= bound or x is NaN."""
+    return builder.select(builder.fcmp_unordered(">=", x, bound), then, otherwise)
+
+
+@primitive(lambda *_: floats)
+def fma(builder: Any, kinds: Any, a: Any, b: Any, c: Any) -> Any:
+    return multiply_add(builder, a, b, c)
+
+
+def _extreme(comparison: str) -> Callable[..., Any]:
+    def emit(builder: Any, kinds: Any, a: Any, b: Any) -> Any:
+        compare = builder.fcmp_ordered if a.type.element == F32 else builder.icmp_unsigned
+        return builder.select(compare(comparison, a, b), a, b)
+
+    return emit
+
+
+def _add(builder: Any, kinds: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(a, b) if a.type.element == F32 else builder.add(a, b)
+
+
+def _across_lanes(combine: Callable[..., Any]) -> Any:
+    def emit(builder: Any, kinds: Any, x: Any) -> Any:
+        while (half := x.type.count // 2) > 0:
+            halves = [shuffle(builder, x, x, list(range(start, start + half))) for start in (0, half)]
+            x = combine(builder, kinds, *halves)
+        return builder.extract_element(x, I32(0))
+
+    return primitive(_SCALAR.__getitem__)(emit)
+
+
+maximum, minimum = (primitive(lambda a, b: a)(_extreme(comparison)) for comparison in "><")
+lane_max, lane_min, lane_sum = (_across_lanes(combine) for combine in (_extreme(">"), _extreme("<"), _add))
+as_longs = primitive(lambda x: longs)(lambda builder, kinds, x: builder.bitcast(x, LONGS))
+lane_numbers = primitive(lambda: words)(lambda builder, kinds: WORDS(list(range(LANES))))
+value_bytes = primitive(lambda p: types.int64)(lambda builder, kinds, p: I64(kinds[0].dtype.bitwidth // 8))
+address = primitive(lambda p: types.int64)(lambda builder, kinds, p: builder.ptrtoint(p, I64))
+as_double = primitive(lambda word: types.float64)(lambda builder, kinds, word: builder.bitcast(word, ir.DoubleType()))
+
+
+@primitive(lambda pointer: Pointer("int32"))
+def word_pointer(builder: Any, kinds: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, I32.as_pointer())
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    return floats(types.float32), lambda context, builder, signature, values: broadcast(builder, values[0])
+
+
+@primitive(lambda x: floats)
+def exp(builder: Any, kinds: Any, x: Any) -> Any:
+    """e**x for x <= 80, within 2 units in the last place. It is 0 below -80, which keeps denormals away."""
+    rounder = FLOATS(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+    shifted = multiply_add(builder, x, FLOATS(1.4426950408889634), rounder)
+    power = builder.fsub(shifted, rounder)
+    rest = multiply_add(builder, power, FLOATS(-0.693359375), x)  # ln 2 in two parts, the first product exact
+    rest = multiply_add(builder, power, FLOATS(2.1219444005469057e-4), rest)
+    series = FLOATS(1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = multiply_add(builder, series, rest, FLOATS(1 / factorial))
+    scale = builder.shl(builder.add(builder.bitcast(shifted, WORDS), WORDS(127)), WORDS(23))
+    result = builder.fmul(series, builder.bitcast(scale, FLOATS))
+    return builder.select(builder.fcmp_ordered("<", x, FLOATS(-80.0)), FLOATS(0.0), result)
+
+
+def _define_operator(symbol: Any, on_floats: str | None, on_integers: str | None) -> None:
+    """A vector on the left, and a vector of the same type or a number on the right."""
+
+    @infer_global(symbol)
+    class Template(AbstractTemplate):
+        def generic(self, kinds: Any, keywords: Any) -> Any:
+            left, right = kinds
+            if isinstance(left, VectorType):
+                return left(left, left if isinstance(right, VectorType) else _SCALAR[left])
+            return left(left, types.int64) if isinstance(left, Pointer) and symbol is operator.add else None
+
+    @lower_builtin(symbol, VectorType, types.Any)
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        left, right = values
+        if right.type != left.type:
+            right = broadcast(builder, right, left.type.count)
+        return getattr(builder, str(on_floats if left.type == FLOATS else on_integers))(left, right)
+
+
+_define_operator(operator.add, "fadd", "add")
+_define_operator(operator.sub, "fsub", "sub")
+_define_operator(operator.mul, "fmul", "mul")
+_define_operator(operator.truediv, "fdiv", None)
+_define_operator(operator.and_, None, "and_")
+_define_operator(operator.or_, None, "or_")
+_define_operator(operator.lshift, None, "shl")
+_define_operator(operator.rshift, None, "lshr")
+lower_builtin(operator.add, Pointer, types.Integer)(lambda context, builder, _, args: builder.gep(args[0], args[1:]))

@@ -1,0 +1,16 @@
+"""The shape of this processor's registers. Numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select another."""
+
+import platform
+
+from numba.core import codegen, config
+
+FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+
+IS_ARM = platform.machine() == "aarch64"
+CONVERTS_FLOAT16 = IS_ARM or "f16c" in _ENABLED
+LANES = 16 if "avx512f" in _ENABLED else 8 if "avx2" in _ENABLED else 4
+
+# A tile of outputs is TILE_ROWS × PANEL, held in three quarters of the vector registers.
+PANEL = 2 * LANES
+TILE_ROWS = 12 if IS_ARM or LANES == 16 else 6

@@ -1,0 +1,85 @@
+"""The register tile behind every matrix product: linear layers, attention scores and attention values."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from rollout.kernels.cpu import simd
+from rollout.kernels.cpu.simd import FLOATS, I32, I64, WORDS, primitive
+from rollout.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+
+_VECTORS = PANEL // LANES
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+def _emit(
+    builder: Any,
+    format: str,
+    rows: int,
+    a: Any,
+    a_stride: Any,
+    b: Any,
+    b_stride: Any,
+    depth: Any,
+    c: Any,
+    c_stride: Any,
+    accumulate: Any,
+    ahead: Any,
+    ahead_step: Any,
+) -> None:
+    def vector_at(base: Any, offset: Any, index: int, kind: Any) -> Any:
+        return builder.bitcast(builder.gep(base, [builder.add(offset, I64(index * LANES))]), kind.as_pointer())
+
+    places = [[vector_at(c, builder.mul(c_stride, I64(r)), v, FLOATS) for v in range(_VECTORS)] for r in range(rows)]
+    sums = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in row] for row in places]
+    pairs = [pair for row in zip(places, sums, strict=True) for pair in zip(*row, strict=True)]
+    with builder.if_then(builder.icmp_signed("!=", accumulate, I64(0))):
+        for place, total in pairs:
+            builder.store(builder.load(place, align=4), total)
+
+    per_word = 1 if format == "float32" else 2
+    b_words = builder.bitcast(b, I32.as_pointer())
+    a_rows = [builder.gep(a, [builder.mul(a_stride, I64(r))]) for r in range(rows)]
+
+    def add_line(line: Any, halves: int) -> None:
+        bits = [builder.load(vector_at(b_words, builder.mul(line, b_stride), v, WORDS), align=4) for v in range(_VECTORS)]
+        for half in range(halves):
+            columns = [simd.widen(builder, format, vector, high_half=bool(half)) for vector in bits]
+            k = builder.add(builder.mul(line, I64(per_word)), I64(half))
+            for a_row, row_sums in zip(a_rows, sums, strict=True):
+                factor = simd.broadcast(builder, builder.load(builder.gep(a_row, [k])))
+                for total, column in zip(row_sums, columns, strict=True):
+                    builder.store(simd.multiply_add(builder, factor, column, builder.load(total)), total)
+
+    lines = builder.udiv(depth, I64(per_word))
+    with cgutils.for_range(builder, lines) as loop:
+        wanted = builder.inttoptr(builder.add(ahead, builder.mul(loop.index, ahead_step)), _BYTE_POINTER)
+        for offset in range(0, 4 * PANEL, 64):
+            simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(wanted, [I64(offset)]), I32(0), I32(2), I32(1))
+        add_line(loop.index, per_word)
+    if per_word == 2:
+        with builder.if_then(builder.trunc(depth, ir.IntType(1)), likely=False):
+            add_line(lines, 1)
+    for place, total in pairs:
+        builder.store(builder.load(total), place, align=4)
+
+
+@primitive(lambda *_: types.void)
+def tile(builder: Any, kinds: Any, rows: Any, *operands: Any) -> None:
+    """tile(rows, a, a_stride, b, b_stride, depth, c, c_stride, accumulate, ahead, ahead_step)
+
+    c[:rows, :PANEL] (+)= a[:rows, :depth] @ b[:depth, :PANEL], for at most TILE_ROWS rows. Each output is summed in
+    order of depth, so its bits do not depend on `rows`. `b` is lines of 32-bit words, `b_stride` words apart; a
+    word holds one float32 or two successive 16-bit values of a column. Line i prefetches ahead + i * ahead_step.
+    """
+    end = builder.append_basic_block()
+    switch = builder.switch(rows, end)
+    for count in range(1, TILE_ROWS + 1):
+        block = builder.append_basic_block()
+        switch.add_case(I64(count), block)
+        builder.position_at_end(block)
+        _emit(builder, kinds[3].format, count, *operands)
+        builder.branch(end)
+    builder.position_at_end(end)

@@ -1,0 +1,136 @@
+"""Every op in plain torch, on any device: the definition that the tuned kernels are tested against."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollout.kernels.checked_copy import reference_copy
+from rollout.kernels.interface import PAGE_TOKENS, Batch, Draw, Heads, Ops, RowCount, Tally, Weight
+
+
+def _values(weight: Weight) -> Tensor:
+    return weight.data.view(weight.shape)
+
+
+def _rms_norm(x: Tensor, weight: Weight, eps: float) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], _values(weight).float(), eps).to(x.dtype)
+
+
+def _pages(cache: Tensor, heads: Heads) -> Tensor:
+    return cache.view(-1, 2, PAGE_TOKENS, heads.kv, heads.size)
+
+
+def _filtered_logprobs(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    if temperature == 0:
+        return logits.log_softmax(0)
+    scores = (logits - logits.max()) / temperature
+    if 0 < top_k < len(scores):
+        scores[scores < scores.topk(top_k).values[-1]] = -math.inf
+    if top_p < 1:
+        ordered = scores.sort(descending=True).values
+        short_of_p = int((ordered.softmax(0).cumsum(0)[:-1] < top_p).sum())
+        scores[scores < ordered[short_of_p]] = -math.inf
+    if min_p > 0:
+        scores[scores < math.log(min_p)] = -math.inf
+    return scores.log_softmax(0)
+
+
+class ReferenceOps(Ops):
+    def row_stride(self, columns: int) -> int:
+        return columns
+
+    def weight_values(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape)
+
+    def page_values(self, heads: Heads) -> int:
+        return 2 * PAGE_TOKENS * heads.kv * heads.size
+
+    def write_rows(self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int) -> Tally:
+        return reference_copy(values, _values(weight)[first_row : first_row + len(values)], first_index, index_stride)
+
+    def copy_rows(self, source: Weight, target: Weight, first_row: int, rows: int) -> None:
+        _values(target)[first_row : first_row + rows] = _values(source)[first_row : first_row + rows]
+
+    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
+        local = batch.tokens[: batch.rows] - first_token
+        nearest = local.clamp(0, table.shape[0] - 1)
+        out[: batch.rows] = _values(table)[nearest] * (local == nearest)[:, None]
+
+    def linear(self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
+        offset = None if bias is None else _values(bias).to(out.dtype)
+        out[:rows] = functional.linear(x[:rows].to(out.dtype), _values(weight).to(out.dtype), offset)
+
+    def add_rms_norm(
+        self, rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
+    ) -> None:
+        if update is not None:
+            residual[:rows] += update[:rows]
+        out[:rows] = _rms_norm(residual[:rows], weight, eps)
+
+    def silu_gate(self, rows: RowCount, gate_up: Tensor, out: Tensor) -> None:
+        gate, up = gate_up[:rows].chunk(2, dim=1)
+        out[:rows] = functional.silu(gate) * up
+
+    def take_rows(self, rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
+        out[:rows] = x[sources[:rows]]
+
+    def rotate_and_store(
+        self,
+        batch: Batch,
+        heads: Heads,
+        qkv: Tensor,
+        norms: tuple[Weight, Weight] | None,
+        eps: float,
+        cos_sin: Tensor,
+        cache: Tensor,
+    ) -> None:
+        positions = batch.positions[: batch.rows]
+        query, key, value = qkv[: batch.rows].unflatten(1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], 1)
+        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+        for x, norm in zip((query, key), norms or (None, None), strict=True):
+            low, high = (x if norm is None else _rms_norm(x, norm, eps)).chunk(2, dim=-1)
+            x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        pages = batch.page_table[batch.slots[: batch.rows], positions // PAGE_TOKENS]
+        _pages(cache, heads)[pages, :, positions % PAGE_TOKENS] = torch.stack([key, value], dim=1)
+
+    def attend(self, batch: Batch, heads: Heads, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:
+        slots = batch.slots[: batch.rows]
+        for slot in slots.unique().tolist():
+            rows = (slots == slot).nonzero()[:, 0]
+            positions = batch.positions[rows]
+            context = torch.arange(int(positions.max()) + 1, device=self.device)
+            stored = _pages(cache, heads)[batch.page_table[slot, context // PAGE_TOKENS], :, context % PAGE_TOKENS]
+            key, value = stored.permute(1, 2, 0, 3)
+            query = qkv[rows].unflatten(1, (-1, heads.size))[:, : heads.query].transpose(0, 1)
+            age = positions[:, None] - context
+            visible = (age >= 0) & (age < (window or len(context)))
+            mixed = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
+            out[rows] = mixed.transpose(0, 1).flatten(1)
+
+    def sample(
+        self, rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor
+    ) -> None:
+        for row, draw in enumerate(draws[:rows].tolist()):
+            scores, penalty, history = logits[row].double(), draw[Draw.PENALTY], seen[int(draw[Draw.SLOT])]
+            if penalty != 1:
+                scores = torch.where(history > 0, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+            if not scores.isfinite().all():
+                tokens[row] = -1
+                continue
+            distribution = _filtered_logprobs(
+                scores, draw[Draw.TEMPERATURE], int(draw[Draw.TOP_K]), draw[Draw.TOP_P], draw[Draw.MIN_P]
+            )
+            if draw[Draw.FORCED] >= 0:
+                token = int(draw[Draw.FORCED])
+            elif draw[Draw.TEMPERATURE] == 0:
+                token = int(scores.argmax())
+            else:
+                cumulative = distribution.exp().cumsum(0)
+                token = int((cumulative <= draw[Draw.UNIFORM] * cumulative[-1]).sum())
+            tokens[row], logprobs[row] = token, distribution[token]
+            if penalty != 1:
+                history[token] = 1
+            if draw[Draw.KEEP_LOGPROBS]:
+                logits[row] = distribution
