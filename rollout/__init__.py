@@ -1,0 +1,44 @@
+"""The generation engine for RL post-training of language models."""
+
+from typing import TYPE_CHECKING, Any
+
+from rollout.protocol.errors import (
+    EngineUnavailable,
+    InvalidRequest,
+    InvalidState,
+    RolloutError,
+    StartupError,
+    SyncError,
+    Unauthorized,
+)
+from rollout.protocol.params import SamplingParams
+from rollout.protocol.results import Sample, SampleDelta, Status, SyncReport
+
+if TYPE_CHECKING:
+    from rollout.engine.embedded import AsyncEngine, Engine
+
+__all__ = [
+    "AsyncEngine",
+    "Engine",
+    "EngineUnavailable",
+    "InvalidRequest",
+    "InvalidState",
+    "RolloutError",
+    "Sample",
+    "SampleDelta",
+    "SamplingParams",
+    "StartupError",
+    "Status",
+    "SyncError",
+    "SyncReport",
+    "Unauthorized",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Late, because ranks and clients import this package too and have no use for the front.
+    if name in ("Engine", "AsyncEngine"):
+        from rollout.engine import embedded
+
+        return getattr(embedded, name)
+    raise AttributeError(f"module 'rollout' has no attribute {name!r}")

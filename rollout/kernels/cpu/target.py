@@ -11,6 +11,6 @@ IS_ARM = platform.machine() == "aarch64"
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in _ENABLED
 LANES = 16 if "avx512f" in _ENABLED else 8 if "avx2" in _ENABLED else 4
 
-# A tile of outputs is TILE_ROWS × PANEL, held in three quarters of the vector registers.
+# A tile of outputs is TILE_ROWS × PANEL, held in vector registers. Taller tiles run out of address registers.
 PANEL = 2 * LANES
-TILE_ROWS = 12 if IS_ARM or LANES == 16 else 6
+TILE_ROWS = 8 if IS_ARM or LANES == 16 else 6

@@ -1,0 +1,1 @@
+"""The methods that engines and clients share, written once over a `Channel`."""

@@ -1,0 +1,38 @@
+"""From what users pass in Python to checked commands."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollout.protocol.commands import Command, Generate
+from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.params import SamplingParams
+
+Prompts = Iterable[str | Sequence[int] | Sequence[Mapping[str, Any]]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+C = TypeVar("C", bound=Command)
+
+
+def _plain(value: Any) -> Any:
+    """Tensors, arrays and their scalars as lists and numbers."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, list | tuple | range) and len(value) and isinstance(value[0], numbers.Integral):
+        return list(value) if set(map(type, value)) == {int} else list(map(_plain, value))
+    return value
+
+
+def command(kind: type[C], **fields: Any) -> C:
+    try:
+        return msgspec.convert({name: _plain(value) for name, value in fields.items()}, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def generate_command(prompts: Prompts, params: Params, request_ids: Sequence[str] | None, **fields: Any) -> Generate:
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        raise InvalidRequest("prompts must be a list of strings, token id lists or chat message lists")
+    params = SamplingParams() if params is None else params
+    return command(Generate, prompts=list(map(_plain, prompts)), params=params, request_ids=request_ids, **fields)

@@ -1,0 +1,167 @@
+"""The methods of `Engine` and `RolloutClient`."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from rollout.api.arguments import Params, Prompts, command, generate_command
+from rollout.api.assembly import Assembly
+from rollout.api.session import Event, Session
+from rollout.protocol import commands
+from rollout.protocol.commands import InFlight, Progress, Started
+from rollout.protocol.errors import InvalidState
+from rollout.protocol.results import Sample, SampleDelta, Status, SyncReport
+
+if TYPE_CHECKING:
+    from rollout.weights.sender import Sync, Weights
+
+_QUIET_SECONDS = 0.1
+_REMEDIES = {"paused": "call resume()", "asleep": "call wake()", "halted_for_sync": "end the sync"}
+
+
+class BlockingApi:
+    """Safe to call from several threads."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._stopped_by: dict[str, threading.Thread] = {}  # by the field of `Status` that shows it
+        session.close_with(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def generate(self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None) -> list[Sample]:
+        """`params.n` samples of each prompt, prompt-major. `params` and `request_ids` may list one a prompt."""
+        assembly = Assembly()
+        for event in self._events(prompts, params, request_ids, "samples"):
+            assembly.add(event)
+        return assembly.samples
+
+    def generate_as_completed(
+        self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None
+    ) -> Iterator[list[Sample]]:
+        """Each prompt's samples, as soon as all of them are finished. Leaving the loop aborts the rest."""
+        assembly = Assembly()
+        for event in self._events(prompts, params, request_ids, "samples"):
+            yield from assembly.add(event)
+
+    def stream(
+        self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None
+    ) -> Iterator[SampleDelta]:
+        """Tokens as they are drawn. Leaving the loop aborts the rest."""
+        for event in self._events(prompts, params, request_ids, "tokens"):
+            yield from event.deltas if isinstance(event, Progress) else ()
+
+    def update_weights(
+        self, weights: "Weights", *, version: int | None = None, in_flight: InFlight = "recompute", transport: str = "auto"
+    ) -> SyncReport:
+        """Replaces all weights with those of a model, a mapping or (name, tensor) pairs."""
+        return self._update(weights, version=version, in_flight=in_flight, transport=transport)
+
+    def update_weights_from_tensor(
+        self, weights: "Weights", *, version: int | None = None, in_flight: InFlight = "recompute", transport: str = "auto"
+    ) -> SyncReport:
+        """Replaces just these tensors, as a version of their own."""
+        return self._update(weights, version=version, in_flight=in_flight, transport=transport, partial=True)
+
+    def update_weights_from_disk(
+        self, folder: str | os.PathLike[str], *, version: int | None = None, in_flight: InFlight = "recompute"
+    ) -> SyncReport:
+        """Replaces all weights with the safetensors in a folder on the engine's host."""
+        path = os.path.abspath(folder)
+        report: SyncReport = self._call(commands.LoadFromDisk, folder=path, version=version, in_flight=in_flight)
+        return report
+
+    @contextlib.contextmanager
+    def sync(
+        self,
+        version: int | None = None,
+        *,
+        in_flight: InFlight = "recompute",
+        transport: str = "auto",
+        partial: bool = False,
+    ) -> Iterator["Sync"]:
+        """A sync to `put` tensors into. It commits when the block ends, and an exception aborts it."""
+        with self._session.sync(transport, version=version, in_flight=in_flight, partial=partial) as sync:
+            self._stopped_by["halted_for_sync"] = threading.current_thread()
+            try:
+                yield sync
+            finally:
+                self._stopped_by.pop("halted_for_sync", None)
+
+    def pause(self) -> None:
+        """Stops after the current step. Samples keep their KV, and new ones queue."""
+        self._call(commands.Pause)
+        self._stopped_by["paused"] = threading.current_thread()
+
+    def resume(self) -> None:
+        self._stopped_by.pop("paused", None)
+        self._call(commands.Resume)
+
+    def sleep(self, discard_weights: bool = False) -> None:
+        """Gives memory back. Unfinished samples go on after `wake`. Discarded weights must be synced again."""
+        self._call(commands.Sleep, discard_weights=discard_weights)
+        self._stopped_by["asleep"] = threading.current_thread()
+
+    def wake(self) -> None:
+        self._stopped_by.pop("asleep", None)
+        self._call(commands.Wake)
+
+    def abort(self, request_ids: Sequence[str] | None = None) -> None:
+        """Finishes these requests, or all, with the tokens that they have."""
+        self._call(commands.Abort, request_ids=request_ids)
+
+    def flush_cache(self) -> None:
+        """Empties the prefix cache. A sync does this by itself."""
+        self._call(commands.FlushCache)
+
+    def status(self) -> Status:
+        status: Status = self._call(commands.GetStatus)
+        return status
+
+    def _update(self, weights: "Weights", **settings: Any) -> SyncReport:
+        with self.sync(**settings) as sync:
+            sync.put_all(weights)
+        assert sync.report
+        return sync.report
+
+    def _call(self, kind: type[commands.Command], **fields: Any) -> Any:
+        future = self._session.submit(command(kind, **fields))
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def _events(
+        self, prompts: Prompts, params: Params, request_ids: Sequence[str] | None, stream: str
+    ) -> Iterator[Started | Progress]:
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        request = generate_command(prompts, params, request_ids, stream=stream, refuse_if_asleep=True)
+        running = self._session.generate(request, events.put)
+        try:
+            while (event := self._next(events)) is not None:
+                if isinstance(event, BaseException):
+                    raise event
+                yield event
+        finally:
+            running.cancel()
+
+    def _next(self, events: queue.SimpleQueue[Event]) -> Event:
+        """Waits, unless the thread that would have to restart the engine is this one."""
+        for state, thread in list(self._stopped_by.items()):
+            if thread is threading.current_thread():
+                with contextlib.suppress(queue.Empty):
+                    return events.get(timeout=_QUIET_SECONDS)
+                if getattr(self.status(), state) and events.empty():
+                    stopped = state.replace("_", " ")
+                    raise InvalidState(f"The engine is {stopped}, so this call could never return: {_REMEDIES[state]}")
+        return events.get()

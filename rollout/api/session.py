@@ -1,0 +1,136 @@
+"""A channel on an event loop of its own, so it stays alive and watched whatever the user's threads are doing."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Protocol
+
+import uvloop
+
+from rollout.api.arguments import command
+from rollout.protocol.commands import Command, Generate, Progress, Started, SyncBegin
+from rollout.protocol.errors import EngineUnavailable
+
+if TYPE_CHECKING:
+    from rollout.weights.links import Links
+    from rollout.weights.sender import Sync
+
+Event = Started | Progress | BaseException | None  # None ends a generation
+
+
+class Channel(Protocol):
+    """An engine, in this process or across HTTP."""
+
+    host: str
+
+    async def call(self, command: Command) -> Any: ...
+
+    def generate(self, command: Generate) -> AsyncGenerator[Started | Progress]: ...
+
+    async def close(self) -> None: ...
+
+
+class Session:
+    def __init__(self, opening: Coroutine[Any, Any, Channel]) -> None:
+        self._pid = os.getpid()
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollout-session", daemon=True)
+        self._channel = self._loop.create_task(opening)
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._links: Links | None = None
+        self._closing = threading.Lock()
+        self._closed = False
+        self._thread.start()
+
+    def close_with(self, owner: object) -> None:
+        """Closes the session when `owner` is collected or Python exits."""
+        weakref.finalize(owner, self.close)
+
+    @property
+    def host(self) -> str:
+        return self._channel.result().host
+
+    def opened(self) -> Future[None]:
+        return self._run(lambda channel: asyncio.sleep(0))
+
+    def wait_until_open(self) -> None:
+        try:
+            self.opened().result()
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, command: Command) -> Future[Any]:
+        return self._run(lambda channel: channel.call(command))
+
+    def generate(self, command: Generate, deliver: Callable[[Event], object]) -> Future[None]:
+        """Calls `deliver` on the session's thread. Cancelling the future aborts the samples."""
+
+        async def pump(channel: Channel) -> None:
+            async with contextlib.aclosing(channel.generate(command)) as events:
+                async for event in events:
+                    deliver(event)
+
+        future = self._run(pump)
+        future.add_done_callback(lambda done: done.cancelled() or deliver(done.exception()))
+        return future
+
+    def sync(self, transport: str, **begin: Any) -> "Sync":
+        # Late, because a process that only generates need not wait for torch and the kernels.
+        from rollout.weights.links import Links
+        from rollout.weights.sender import Sync
+
+        self._links = self._links or Links(self)
+        return Sync(self, self._links, command(SyncBegin, **begin), transport)
+
+    def _run(self, work: Callable[[Channel], Coroutine[Any, Any, Any]]) -> Future[Any]:
+        async def run() -> Any:
+            task = asyncio.current_task()
+            assert task
+            self._calls.add(task)
+            try:
+                return await work(await asyncio.shield(self._channel))
+            except asyncio.CancelledError:
+                if self._closed:
+                    raise EngineUnavailable("The engine or client was closed during this call") from None
+                raise
+            finally:
+                self._calls.discard(task)
+
+        if os.getpid() != self._pid:
+            raise EngineUnavailable("An engine or client cannot be used after a fork. Connect a new RolloutClient")
+        with self._closing:
+            if self._closed:
+                raise EngineUnavailable("The engine or client has been closed")
+            return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if threading.current_thread() is self._thread:  # the garbage collector can run anywhere
+            threading.Thread(target=self.close).start()
+            return
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        if self._links:
+            self._links.close()
+
+    async def _shut_down(self) -> None:
+        await asyncio.sleep(0)  # calls that were just submitted must start, to be cancelled
+        for task in (self._channel, *self._calls):
+            task.cancel()
+        channel, *_ = await asyncio.gather(self._channel, *self._calls, return_exceptions=True)
+        if not isinstance(channel, BaseException):
+            await channel.close()
+        if leftovers := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(leftovers, timeout=1)

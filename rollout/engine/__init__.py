@@ -1,0 +1,1 @@
+"""The front: starts and watches ranks, tokenises, and coordinates generations and syncs."""

@@ -1,0 +1,29 @@
+"""An engine owned by this process."""
+
+import os
+from typing import Any
+
+from rollout.api.asynchronous import AsyncApi
+from rollout.api.blocking import BlockingApi
+from rollout.api.session import Session
+from rollout.engine.front import Front
+from rollout.protocol.options import EngineOptions
+
+
+def _start(model: str | os.PathLike[str], options: dict[str, Any]) -> Session:
+    return Session(Front.start(EngineOptions.parse(model, **options)))
+
+
+class Engine(BlockingApi):
+    """Starts ranks for `model`, a hub id or a folder, and returns when they are ready. See `EngineOptions`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(_start(model, options))
+        self._session.wait_until_open()
+
+
+class AsyncEngine(AsyncApi):
+    """`Engine` with awaitable methods. It starts in the background; `async with`, or any call, waits for that."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(_start(model, options))

@@ -1,0 +1,234 @@
+"""Leads one sync at a time through all ranks, and aborts it when its trainer fails or disappears."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from rollout.engine.ranks import Ranks
+from rollout.protocol.commands import (
+    Connected,
+    LoadFromDisk,
+    Ring,
+    SyncBegin,
+    SyncCommit,
+    SyncConnect,
+    SyncOpened,
+    SyncPut,
+)
+from rollout.protocol.errors import InvalidRequest, InvalidState, RolloutError, SyncError, some_of
+from rollout.protocol.ranks import (
+    CommitSync,
+    Committed,
+    Connect,
+    Control,
+    Drop,
+    Finish,
+    OpenSync,
+    Put,
+    Read,
+    Ready,
+    Received,
+)
+from rollout.protocol.results import SyncReport
+
+_TURN_SECONDS = 2.0  # how long a second trainer waits for the first, which may have just died
+_REMEMBERED_FAILURES = 16
+_MOST_BUCKETS_AHEAD = 16
+
+
+class _Sync:
+    def __init__(self, begin: SyncBegin) -> None:
+        self.id, self.begin = secrets.token_hex(8), begin
+        self.started = self.last_heard = time.monotonic()
+        self.active_calls = self.buckets = 0
+        self.bucket_sent = asyncio.Event()
+        self.transport: Any = "http"
+        self.committing = False
+        self.closing: asyncio.Task[None] | None = None
+        self.over = asyncio.Event()
+
+
+class Syncs:
+    def __init__(self, ranks: Ranks, ready: Ready) -> None:
+        self._ranks, self._ready, self._timeout = ranks, ready, ready.info.timeout
+        self._current: _Sync | None = None
+        self._link_id: str | None = None
+        self._failures: dict[str, str] = {}
+
+    async def begin(self, command: SyncBegin) -> SyncOpened:
+        try:
+            async with asyncio.timeout(_TURN_SECONDS):
+                while self._current:
+                    await self._current.over.wait()
+        except TimeoutError:
+            raise InvalidState(
+                "Another sync is in progress. Try again when it has ended; "
+                f"one whose trainer has gone silent is aborted after {self._timeout:g} s"
+            ) from None
+        self._current = sync = _Sync(command)
+        self._watch_lease(sync)
+        async with self._working_on(sync.id):
+            await self._ranks.ask_loop(OpenSync(command.in_flight, command.partial))
+        info = self._ready.info
+        return SyncOpened(
+            sync_id=sync.id,
+            schema=self._ready.schema,
+            device=info.device,
+            tp_size=info.tp_size,
+            bucket_bytes=self._ready.bucket_bytes,
+            timeout=self._timeout,
+            link_id=self._link_id,
+        )
+
+    async def connect(self, command: SyncConnect) -> Connected:
+        """A failure leaves the sync open, to try another transport."""
+        self._find(command.sync_id)
+        self._link_id = link_id = secrets.token_hex(8)
+        rings = await self._ranks.ask_receivers(Connect(command.rendezvous), Ring | None)
+        return Connected(link_id, [ring for ring in rings if ring])
+
+    async def put(self, command: SyncPut) -> None:
+        async with self._working_on(command.sync_id) as sync:
+            if (command.transport == "http") != bool(command.data):
+                raise InvalidRequest("data must hold the bucket's bytes if transport is 'http', and only then")
+            number = sync.buckets if command.number is None else command.number
+            if not 0 <= number - sync.buckets <= _MOST_BUCKETS_AHEAD:
+                raise SyncError(f"Bucket number {number} came when number {sync.buckets} was due")
+            while number > sync.buckets:  # it has overtaken another on the way here
+                await self._next_bucket(sync)
+            self._check_open(sync)
+            put = Put(command.pieces, command.transport, command.slot, command.size)
+            written = self._ranks.ask_receivers(put, data=command.data or None)
+            sync.buckets, sync.transport = sync.buckets + 1, command.transport
+            sync.bucket_sent.set()
+            await written
+
+    async def _next_bucket(self, sync: _Sync) -> None:
+        sync.bucket_sent.clear()
+        try:
+            await asyncio.wait_for(sync.bucket_sent.wait(), self._timeout)
+        except TimeoutError:
+            raise SyncError(f"Bucket number {sync.buckets} did not come in {self._timeout:g} s") from None
+        self._check_open(sync)
+
+    async def hold(self, sync_id: str) -> bool:
+        """Returns whether the sync is still open."""
+        if not (sync := self._current) or sync.id != sync_id:
+            return False
+        sync.last_heard = time.monotonic()
+        try:
+            await asyncio.wait_for(sync.over.wait(), self._timeout / 4)
+        except TimeoutError:
+            return True
+        except asyncio.CancelledError:
+            self._fail(sync, "its trainer disconnected")
+            raise
+        return False
+
+    async def commit(self, command: SyncCommit) -> SyncReport:
+        async with self._working_on(command.sync_id) as sync:
+            sync.committing = True
+            received: list[Received] = await self._ranks.ask_receivers(Finish(sync.begin.partial), Received)
+            if command.checksums is not None:
+                _verify(command.checksums, received)
+            self._find(sync.id)
+            committed: Committed = await self._ranks.ask_loop(CommitSync(sync.begin.version), Committed)
+        if not sync.closing:
+            self._release(sync)
+        return SyncReport(
+            version=committed.version,
+            bytes=received[0].bytes,
+            seconds=time.monotonic() - sync.started,
+            transport=sync.transport,
+            staged=committed.staged,
+            verified=command.checksums is not None,
+            stall_seconds=committed.stall_seconds,
+        )
+
+    async def abort(self, sync_id: str) -> None:
+        if (sync := self._current) and sync.id == sync_id:
+            self._fail(sync, "its trainer asked for that")
+            await sync.over.wait()
+
+    async def load_from_disk(self, command: LoadFromDisk) -> SyncReport:
+        opened = await self.begin(SyncBegin(version=command.version, in_flight=command.in_flight))
+        async with self._working_on(opened.sync_id) as sync:
+            sync.transport = "disk"
+            await self._ranks.ask_receivers(Read(command.folder))
+        return await self.commit(SyncCommit(sync_id=sync.id))
+
+    def _find(self, sync_id: str) -> _Sync:
+        self._ranks.check()
+        if sync_id in self._failures:
+            raise SyncError(f"The sync was aborted: {self._failures[sync_id]}")
+        if not self._current or self._current.id != sync_id:
+            raise SyncError(f"sync_id {sync_id!r:.40} names no open sync")
+        self._current.last_heard = time.monotonic()
+        return self._current
+
+    def _check_open(self, sync: _Sync) -> None:
+        if self._find(sync.id).committing:
+            raise SyncError("The sync is already being committed")
+
+    @contextlib.asynccontextmanager
+    async def _working_on(self, sync_id: str) -> AsyncIterator[_Sync]:
+        """Any failure inside aborts the sync, and is raised once the engine is ready for the next."""
+        sync = self._find(sync_id)
+        self._check_open(sync)
+        sync.active_calls += 1
+        try:
+            yield sync
+        except asyncio.CancelledError:
+            self._fail(sync, "its trainer disconnected")
+            raise
+        except Exception as error:
+            first_cause = self._failures.get(sync.id)
+            self._fail(sync, str(error))
+            await sync.over.wait()
+            if first_cause and isinstance(error, SyncError):
+                raise SyncError(f"The sync was aborted: {first_cause}") from None
+            raise
+        finally:
+            sync.active_calls -= 1
+            sync.last_heard = time.monotonic()
+
+    def _watch_lease(self, sync: _Sync) -> None:
+        if sync.over.is_set():
+            return
+        if not sync.active_calls and time.monotonic() - sync.last_heard > self._timeout:
+            self._fail(sync, f"its trainer was silent for {self._timeout:g} s")
+        else:
+            asyncio.get_running_loop().call_later(min(1, self._timeout / 8), self._watch_lease, sync)
+
+    def _fail(self, sync: _Sync, cause: str) -> None:
+        async def close() -> None:
+            with contextlib.suppress(RolloutError):
+                await self._ranks.ask_receivers(Drop())
+                await self._ranks.ask_loop(Control("abort_sync"))
+            self._release(sync)
+
+        if not sync.closing and not sync.over.is_set():
+            self._failures = dict([*self._failures.items(), (sync.id, cause)][-_REMEMBERED_FAILURES:])
+            self._link_id = None
+            sync.bucket_sent.set()
+            sync.closing = asyncio.create_task(close())
+
+    def _release(self, sync: _Sync) -> None:
+        self._current = None
+        sync.over.set()
+
+
+def _verify(sent: dict[str, int], received: list[Received]) -> None:
+    """A tensor's distinct shards must add up to the sender's checksum. Copies of a shard count once if they agree."""
+    names = dict.fromkeys([*sent, *received[0].checksums])
+    shards = {name: {rank.checksums.get(name, (0, -1)) for rank in received} for name in names}
+    wrong = [
+        name
+        for name, parts in shards.items()
+        if len(dict(parts)) < len(parts) or sum(checksum for _, checksum in parts) % 2**64 != sent.get(name)
+    ]
+    if wrong:
+        raise SyncError(f"Checksums differ from the sender's, so bytes were changed on the way: {some_of(wrong)}")

@@ -1,0 +1,68 @@
+"""Our errors, and their form on the wire."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+
+class RolloutError(Exception):
+    """The base of every error that this package raises."""
+
+    http_status = 500
+
+
+class InvalidRequest(RolloutError, ValueError):
+    """An argument is wrong. Nothing was changed."""
+
+    http_status = 400
+
+
+class Unauthorized(RolloutError):
+    """The API key is missing or wrong."""
+
+    http_status = 401
+
+
+class InvalidState(RolloutError):
+    """The call cannot work while the engine is paused, asleep, syncing or without weights."""
+
+    http_status = 409
+
+
+class SyncError(RolloutError):
+    """A weight sync was refused or interrupted. No part of it is served."""
+
+    http_status = 422
+
+
+class StartupError(RolloutError):
+    """The engine cannot start with this model and these options."""
+
+    http_status = 503
+
+
+class EngineUnavailable(RolloutError):
+    """The engine has died, stalled or been closed, or cannot be reached."""
+
+    http_status = 503
+
+
+_BY_NAME = {kind.__name__: kind for kind in RolloutError.__subclasses__()}
+
+
+class Failure(msgspec.Struct):
+    type: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        name = type(error).__name__
+        return cls(name, str(error)) if isinstance(error, RolloutError) else cls("RolloutError", f"{name}: {error}")
+
+    def error(self) -> RolloutError:
+        return _BY_NAME.get(self.type, RolloutError)(self.message)
+
+
+def some_of(items: Sequence[str], limit: int = 8) -> str:
+    """A list for an error message."""
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

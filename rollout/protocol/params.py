@@ -1,0 +1,96 @@
+"""How to sample."""
+
+import hashlib
+import math
+import numbers
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from rollout.protocol.errors import InvalidRequest
+
+MAX_SIBLINGS = 4096
+MAX_TOP_LOGPROBS = 256
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+_INT32_MAX = 2**31 - 1
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_SIBLINGS),
+    "temperature": (float, 0, 1e6),
+    "top_p": (float, math.ulp(0), 1),
+    "top_k": (int, -1, _INT32_MAX),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 1e-6, 1e6),
+    "max_tokens": (int, 1, _INT32_MAX),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "top_logprobs": (int, 0, MAX_TOP_LOGPROBS),
+}
+
+
+def checked_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    """`value` as a plain int or float, given that it is in the closed range."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral if kind is int else numbers.Real):
+        raise InvalidRequest(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
+    if not low <= value <= high:  # type: ignore[operator]
+        lowest = "above 0" if low == math.ulp(0) else f"at least {low}"
+        raise InvalidRequest(f"{name} must be {lowest} and at most {high}, not {value}")
+    return kind(value)
+
+
+def _as_tuple(name: str, value: Any) -> tuple[Any, ...]:
+    if value is not None and not isinstance(value, Iterable):
+        raise InvalidRequest(f"{name} must be a list, not {value!r}")
+    return () if value is None else (value,) if isinstance(value, str) else tuple(value)
+
+
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The order is penalty, temperature, top-k, top-p, min-p. A checkpoint's own sampling settings never apply."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    max_tokens: int | None = None
+    stop: tuple[str, ...] | str | None = ()
+    stop_token_ids: tuple[int, ...] | None = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    return_sampling_mask: bool = False
+
+    def __post_init__(self) -> None:
+        for name, limits in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name not in ("max_tokens", "seed"):
+                force_setattr(self, name, checked_number(name, value, *limits))
+        for name in ("ignore_eos", "prompt_logprobs", "return_sampling_mask"):
+            if getattr(self, name) not in (True, False):
+                raise InvalidRequest(f"{name} must be true or false, not {getattr(self, name)!r}")
+            force_setattr(self, name, bool(getattr(self, name)))
+        stop, ids = _as_tuple("stop", self.stop), _as_tuple("stop_token_ids", self.stop_token_ids)
+        if len(stop) > MAX_STOP_STRINGS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stop):
+            raise InvalidRequest(f"stop must be at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+        force_setattr(self, "stop", stop)
+        force_setattr(self, "stop_token_ids", tuple(checked_number("stop_token_ids", i, int, 0, _INT32_MAX) for i in ids))
+
+    @property
+    def filters(self) -> bool:
+        """Whether some tokens may be cut from the distribution."""
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+def sample_seed(seed: int | None, prompt_index: int, sibling: int) -> int:
+    """The first sample keeps the given seed, so `SamplingParams(seed=sample.seed)` repeats any sample by itself."""
+    if seed is None:
+        return secrets.randbits(63)
+    if prompt_index == sibling == 0:
+        return seed
+    digest = hashlib.blake2b(f"{seed} {prompt_index} {sibling}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1

@@ -1,0 +1,47 @@
+"""What rank 0 tells every rank to do."""
+
+from typing import Literal
+
+import msgspec
+
+from rollout.protocol.params import SamplingParams
+
+
+class Seat(msgspec.Struct, array_like=True):
+    """A sample takes a slot."""
+
+    slot: int
+    params: SamplingParams
+    seed: int
+    history: list[int]  # its tokens so far, if a repetition penalty needs them
+
+
+class Step(msgspec.Struct, tag=True):
+    """One forward pass. The lists in each block below are parallel."""
+
+    seats: list[Seat] = []
+    new_pages: list[tuple[int, int, int]] = []  # slot, index in its table, page
+
+    tokens: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+
+    output_sources: list[int] = []  # the rows that need logits
+    forced: list[int] = []  # a prompt token to score, or -1 to draw one
+
+    page_copies: list[tuple[int, int]] = []  # source and target, made after the pass
+
+
+class Drawn(msgspec.Struct):
+    """A step's results, one an output. A token of -1 marks logits that were not finite."""
+
+    tokens: list[int] = []
+    logprobs: list[float] = []
+    top_logprobs: dict[int, dict[int, float]] = {}
+    masks: dict[int, list[int]] = {}
+
+
+class Change(msgspec.Struct, tag=True):
+    """Something that all ranks do to their memory, between two steps."""
+
+    action: Literal["sleep", "sleep_discarding", "wake", "open_staged", "open_in_place", "commit", "abort"]

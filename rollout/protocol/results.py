@@ -1,0 +1,93 @@
+"""What the engine returns."""
+
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+Transport = Literal["ipc", "broadcast", "http"]
+
+
+_PER_TOKEN = ("token_ids", "logprobs", "weight_versions", "top_logprobs", "sampling_mask")
+
+
+class Completion(msgspec.Struct, kw_only=True):
+    """All or part of what was generated for one sample. The first five lists have one entry a token."""
+
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    weight_versions: list[int] = []
+    top_logprobs: list[dict[int, float]] | None = None
+    sampling_mask: list[list[int]] | None = None
+    text: str = ""
+    prompt_logprobs: list[float | None] | None = None
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+    def add(self, more: "Completion") -> None:
+        for name in _PER_TOKEN:
+            if (values := getattr(more, name)) is not None:
+                if getattr(self, name) is None:
+                    setattr(self, name, [])
+                getattr(self, name).extend(values)
+        self.text += more.text
+        self.prompt_logprobs = more.prompt_logprobs or self.prompt_logprobs
+        self.finish_reason, self.error = more.finish_reason, more.error
+
+    def truncate(self, length: int) -> None:
+        for name in _PER_TOKEN:
+            if (values := getattr(self, name)) is not None:
+                del values[length:]
+
+
+class SampleDelta(Completion, kw_only=True):
+    """The next part of sample number `index`, counted prompt-major. Its last part has a `finish_reason`."""
+
+    index: int
+
+
+class Sample(Completion, kw_only=True):
+    request_id: str
+    prompt_index: int
+    prompt_ids: list[int]
+    seed: int
+
+
+class SyncReport(msgspec.Struct, kw_only=True):
+    version: int
+    bytes: int
+    seconds: float
+    transport: Transport | Literal["disk"]
+    staged: bool  # generation went on while the bytes arrived
+    verified: bool  # the sender's checksums matched
+    stall_seconds: float  # how much later running samples got their next token
+
+
+class ModelInfo(msgspec.Struct, kw_only=True):
+    """What is fixed at start."""
+
+    model: str
+    device: str
+    dtype: str
+    tp_size: int
+    threads: int
+    vocab_size: int
+    max_model_len: int
+    kv_cache_tokens: int
+    staging: bool
+    timeout: float
+
+
+class Status(ModelInfo, kw_only=True):
+    version: int
+    paused: bool
+    asleep: bool
+    has_weights: bool
+    halted_for_sync: bool  # a sync is writing into the live weights
+    running: int
+    waiting: int
+    kv_tokens_used: int
+    prompt_tokens: int  # this and the rest count from the start
+    computed_tokens: int  # rows that went through the model: prefill, decode and rebuilds
+    generated_tokens: int
+    preemptions: int

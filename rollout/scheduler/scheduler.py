@@ -1,0 +1,225 @@
+"""Continuous batching: first come first served, with chunked prefill, prefix sharing and preemption.
+
+There are no groups here. A page is indexed as soon as a step is planned to fill it, so samples with one prompt
+find each other's pages even within a step, whether they came as siblings or as separate requests. A prompt's
+last, partly filled page is indexed too, and copied, so a follower computes only the prompt's final token.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from rollout.protocol.plan import Drawn, Seat, Step
+from rollout.protocol.ranks import Request
+from rollout.protocol.results import FinishReason, SampleDelta
+from rollout.scheduler.pages import PagePool
+from rollout.scheduler.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    page_tokens: int
+    pages: int
+    max_model_len: int
+    max_running: int  # also the most rows of logits in a step
+    step_tokens: int
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = PagePool(limits.pages)
+        self.counters = Counters()
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.admit_below: int | None = None  # samples with this id or higher stay in the queue
+        self._free_slots = list(reversed(range(limits.max_running)))
+        self._step = Step()
+        self._outputs: list[Sequence] = []  # whose each output of the planned step is
+
+    def add(self, request: Request) -> None:
+        family = hash(tuple(request.prompt_ids))
+        for sibling in range(len(request.seeds)):
+            sequence = Sequence(request, sibling, family, self.limits.max_model_len)
+            self.waiting[sequence.id] = sequence
+            self.counters.prompt_tokens += sequence.prompt_length
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running) or self._next_in_queue() is not None
+
+    def plan(self) -> Step:
+        self._step, self._outputs = step, _ = Step(), []
+        preemptions = self.counters.preemptions
+        for sequence in list(self.running.values()):
+            if len(sequence.tokens) > len(sequence.pages) * self.limits.page_tokens:
+                self._grow(sequence)
+
+        prefilling = [s for s in self.running.values() if s.computed < len(s.tokens) - 1]
+        decoding = [s for s in self.running.values() if s.computed == len(s.tokens) - 1]
+        decoding.sort(key=attrgetter("family"))  # attention reads a shared page once for adjacent rows
+        # Nothing is admitted behind an unfinished prefill, which is what lets equal prompts always merge.
+        if all(map(self._add_rows, decoding + prefilling)) and preemptions == self.counters.preemptions:
+            while (waiting := self._next_in_queue()) and self._admit(waiting):
+                pass
+        for source, _ in step.page_copies:
+            self.pool.release(source)
+        self.counters.computed_tokens += len(step.tokens)
+        return step
+
+    def accept(self, drawn: Drawn, version: int) -> list[SampleDelta]:
+        """Takes the results of the planned step. Returns what there is to report."""
+        deltas = []
+        for output, sequence in enumerate(self._outputs):
+            if sequence.id not in self.running:
+                continue
+            if drawn.tokens[output] < 0:
+                position = self._step.positions[self._step.output_sources[output]]
+                deltas += self.end([sequence.id], "error", f"The logits after position {position} are not finite")
+            elif self._step.forced[output] >= 0:
+                assert sequence.prompt_logprobs is not None
+                sequence.prompt_logprobs.append(drawn.logprobs[output])
+            else:
+                sequence.accept(drawn, output, version)
+                self.counters.generated_tokens += 1
+                if sequence.unsent.finish_reason:
+                    self._vacate(sequence)
+                if sequence.unsent.finish_reason or sequence.streamed:
+                    deltas.append(sequence.take_delta())
+        return deltas
+
+    def end(self, ids: Iterable[int], reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
+        """Finishes samples with the tokens that they have. Ids that are already gone are skipped."""
+        deltas = []
+        for sample_id in ids:
+            if sequence := self.running.get(sample_id):
+                self._vacate(sequence)
+            elif not (sequence := self.waiting.pop(sample_id, None)):
+                continue
+            sequence.unsent.finish_reason, sequence.unsent.error = reason, error
+            deltas.append(sequence.take_delta())
+        return deltas
+
+    def forget_cache(self) -> None:
+        """No later sample will see KV that exists now, or KV computed from it. Running ones keep theirs."""
+        self.pool.forget()
+        for sequence in self.running.values():
+            sequence.serial = None
+
+    def drop_kv(self) -> None:
+        """Running samples go back to the head of the queue, to rebuild their KV."""
+        for sequence in reversed(list(self.running.values())):
+            self._requeue(sequence)
+        self.pool.forget()
+
+    def _next_in_queue(self) -> Sequence | None:
+        first = next(iter(self.waiting.values()), None)
+        return first if first and (self.admit_below is None or first.id < self.admit_below) else None
+
+    def _grow(self, sequence: Sequence) -> None:
+        """Finds a page for the next token, at the cost of the newest samples if need be."""
+        while sequence.id in self.running and not self.pool.available:
+            self._requeue(next(reversed(self.running.values())))
+            self.counters.preemptions += 1
+        if sequence.id in self.running:
+            self._append_page(sequence, self.pool.allocate())
+
+    def _append_page(self, sequence: Sequence, page: int) -> None:
+        self._step.new_pages.append((sequence.slot, len(sequence.pages), page))
+        sequence.pages.append(page)
+
+    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], int, int | None]:
+        """Whole pages to share, their serial, and a page to copy that holds all the rest but the last token."""
+        pages, serial, size, reusable = [], PagePool.ROOT, self.limits.page_tokens, len(sequence.tokens) - 1
+        for start in range(0, 0 if sequence.scores_prompt else reusable, size):
+            stop = min(start + size, reusable)
+            if not (entry := self.pool.find((serial, tuple(sequence.tokens[start:stop])))):
+                break
+            if stop - start < size:
+                return pages, serial, entry.page
+            pages.append(entry.page)
+            serial = entry.serial
+        return pages, serial, None
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Starts a sample if there is room. Returns whether another may follow it in this step."""
+        if not self._free_slots:
+            return False
+        shared, serial, copied = self._cached_prefix(sequence)
+        held = shared if copied is None else [*shared, copied]
+        own = -(-len(sequence.tokens) // self.limits.page_tokens) - len(shared)
+        headroom = min(len(self.running), self.limits.pages // 16)  # or it would soon be preempted
+        if own + sum(map(self.pool.is_idle, held)) + headroom > self.pool.available:
+            return False
+
+        self.running[sequence.id] = self.waiting.pop(sequence.id)
+        sequence.slot, sequence.serial = self._free_slots.pop(), serial
+        history = sequence.tokens if sequence.params.repetition_penalty != 1 else []
+        self._step.seats.append(Seat(sequence.slot, sequence.params, sequence.seed, history))
+        if sequence.scores_prompt:
+            sequence.prompt_logprobs = [None]
+        for page in held:
+            self.pool.hold(page)
+        for page in shared + [self.pool.allocate() for _ in range(own)]:
+            self._append_page(sequence, page)
+        if copied is None:
+            sequence.computed = len(shared) * self.limits.page_tokens
+            return self._add_rows(sequence)
+        # The source may be filled by this very step, so the copy follows it and the sample joins the next.
+        self._step.page_copies.append((copied, sequence.pages[-1]))
+        sequence.computed = len(sequence.tokens) - 1
+        return True
+
+    def _add_rows(self, sequence: Sequence) -> bool:
+        """Adds as much of a sample's uncomputed tokens as the step has room for. Returns whether that was all."""
+        step, tokens, start = self._step, sequence.tokens, sequence.computed
+        first_row, free_outputs = len(step.tokens), self.limits.max_running - len(self._outputs)
+        stop = min(len(tokens), start + self.limits.step_tokens - first_row)
+        if sequence.scores_prompt:
+            stop = min(stop, start + free_outputs)
+            forced = [*tokens[start + 1 : stop + 1], -1][: stop - start]
+        else:
+            stop = min(stop, len(tokens) - (not free_outputs))
+            forced = [-1] * (stop == len(tokens))
+        step.tokens += tokens[start:stop]
+        step.positions += range(start, stop)
+        step.slots += [sequence.slot] * (stop - start)
+        step.output_sources += range(len(step.tokens) - len(forced), len(step.tokens))
+        step.forced += forced
+        self._outputs += [sequence] * len(forced)
+        sequence.computed = stop
+        self._publish(sequence, start, stop)
+        return stop == len(tokens)
+
+    def _publish(self, sequence: Sequence, start: int, stop: int) -> None:
+        size, tokens, last = self.limits.page_tokens, sequence.tokens, sequence.prompt_length - 1
+        if sequence.serial is None:
+            return
+        for index in range(start // size, stop // size + 1):
+            first = index * size
+            if first < last < first + size and start < last <= stop:
+                self.pool.publish((sequence.serial, tuple(tokens[first:last])), sequence.pages[index])
+            if first + size <= stop:
+                key = (sequence.serial, tuple(tokens[first : first + size]))
+                sequence.serial = self.pool.publish(key, sequence.pages[index])
+
+    def _vacate(self, sequence: Sequence) -> None:
+        del self.running[sequence.id]
+        self._free_slots.append(sequence.slot)
+        for page in reversed(sequence.pages):  # a prefix's end is evicted before its start
+            self.pool.release(page)
+        sequence.pages = []
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        self.waiting[sequence.id] = sequence
+        self.waiting.move_to_end(sequence.id, last=False)

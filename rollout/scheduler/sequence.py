@@ -1,0 +1,64 @@
+"""One sample's progress."""
+
+from rollout.protocol.plan import Drawn
+from rollout.protocol.ranks import Request
+from rollout.protocol.results import SampleDelta
+
+
+class Sequence:
+    def __init__(self, request: Request, sibling: int, family: int, max_model_len: int) -> None:
+        self.id = request.first_id + sibling
+        self.params = params = request.params
+        self.seed = request.seeds[sibling]
+        self.stop_ids = request.stop_ids
+        self.streamed = request.streamed
+        self.family = family  # equal for equal prompts
+        self.prompt_length = len(request.prompt_ids)
+        self.max_length = min(max_model_len, self.prompt_length + (params.max_tokens or max_model_len))
+        self.tokens = request.prompt_ids  # shared with its siblings until the first token is drawn
+        self.unsent = self._empty_delta()
+        # Siblings share a prompt, so only the first one scores it.
+        self.prompt_logprobs: list[float | None] | None = [None] if params.prompt_logprobs and not sibling else None
+
+        # While it runs:
+        self.slot = -1
+        self.pages: list[int] = []
+        self.computed = 0  # tokens whose KV is stored, or will be by the end of the planned step
+        self.serial: int | None = None  # of its whole pages so far; None if its KV must not be shared
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > self.prompt_length
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None and not self.has_output
+
+    def accept(self, drawn: Drawn, output: int, version: int) -> None:
+        """Appends a drawn token, and notes whether it is the last."""
+        token, unsent = drawn.tokens[output], self.unsent
+        if not self.has_output:
+            self.tokens, unsent.prompt_logprobs = list(self.tokens), self.prompt_logprobs
+        self.tokens.append(token)
+        unsent.token_ids.append(token)
+        unsent.logprobs.append(drawn.logprobs[output])
+        unsent.weight_versions.append(version)
+        if unsent.top_logprobs is not None:
+            unsent.top_logprobs.append(drawn.top_logprobs[output])
+        if unsent.sampling_mask is not None:
+            unsent.sampling_mask.append(drawn.masks[output])
+        if token in self.stop_ids:
+            unsent.finish_reason = "stop"
+        elif len(self.tokens) >= self.max_length:
+            unsent.finish_reason = "length"
+
+    def take_delta(self) -> SampleDelta:
+        delta, self.unsent = self.unsent, self._empty_delta()
+        return delta
+
+    def _empty_delta(self) -> SampleDelta:
+        return SampleDelta(
+            index=self.id,
+            top_logprobs=[] if self.params.top_logprobs else None,
+            sampling_mask=[] if self.params.return_sampling_mask and self.params.filters else None,
+        )

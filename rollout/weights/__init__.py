@@ -1,0 +1,1 @@
+"""Weight syncs: the copy plan, transactions, and both ends of each transport."""

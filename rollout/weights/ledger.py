@@ -1,0 +1,72 @@
+"""The rules of a sync. Senders apply them to fail early, and ranks apply them to what really arrives."""
+
+from collections.abc import Iterable
+
+from rollout.kernels.checked_copy import CHECKSUM_MODULUS
+from rollout.kernels.interface import Tally
+from rollout.protocol.commands import Schema
+from rollout.protocol.errors import SyncError, some_of
+
+Span = tuple[str, tuple[int, ...], int, int | None]  # name, shape, first row, rows (None for all)
+
+
+class Ledger:
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.checksums: dict[str, int] = {}
+        self._rows: dict[str, int] = {}
+
+    def canonical(self, name: str) -> str:
+        return self.schema.aliases.get(name, name)
+
+    @property
+    def written(self) -> set[str]:
+        return set(map(self.canonical, self._rows))
+
+    def admit(self, spans: Iterable[Span], *, complete: bool = False) -> None:
+        """Books rows that are about to be written. With `complete`, nothing may be missing afterwards."""
+        problems: dict[str, list[str]] = {"Unknown": [], "Misshapen": [], "Repeated or out of order": []}
+        unknown, misshapen, repeated = problems.values()
+        for name, shape, first_row, rows in spans:
+            expected = self.schema.shapes.get(self.canonical(name))
+            if expected is None:
+                unknown.append(name)
+                continue
+            rows = expected[0] if rows is None else rows
+            if shape != expected or not 0 < rows <= expected[0] - first_row:
+                got = list(shape) if shape != expected else f"{rows} rows from row {first_row}"
+                misshapen.append(f"{name} (got {got}, expected {list(expected)})")
+            elif first_row != self._rows.get(name, 0):
+                repeated.append(name)
+            self._rows[name] = first_row + rows
+        if complete:
+            written = self.written
+            problems["Missing"] = [name for name in self.schema.shapes if name not in written]
+        if any(problems.values()):
+            lines = (f"{kind} tensors: {some_of(names)}" for kind, names in problems.items() if names)
+            raise SyncError(". ".join(lines))
+
+    def record(self, name: str, tally: Tally) -> None:
+        dtype = self.schema.dtype
+        if not tally.finite:
+            raise SyncError(f"{name} has values that are NaN or infinite in {dtype}. Has training diverged?")
+        if tally.rounded and not self.schema.may_round:
+            raise SyncError(
+                f"{name} would be rounded to {dtype}, the checkpoint's dtype, which erases most of a small update. "
+                f"Start the engine with dtype='float32' if the trainer computes in that, or with dtype='{dtype}' "
+                "to accept rounding, as when the trainer keeps master weights"
+            )
+        self.checksums[name] = (self.checksums.get(name, 0) + tally.checksum) % CHECKSUM_MODULUS
+
+    def close(self, partial: bool) -> None:
+        self.admit((), complete=not partial)
+        if not self._rows:
+            raise SyncError("The sync has no tensors")
+        if cut := [name for name, rows in self._rows.items() if rows < self.schema.shapes[self.canonical(name)][0]]:
+            raise SyncError(f"Tensors with missing rows: {some_of(cut)}")
+        for alias, name in self.schema.aliases.items():
+            if alias in self._rows and name in self._rows and self.checksums[alias] != self.checksums[name]:
+                raise SyncError(
+                    f"{alias} and {name} are tied in this model, but their values differ. "
+                    "If they are trained apart, set tie_word_embeddings to false in the engine's config.json"
+                )

@@ -1,0 +1,115 @@
+"""A rank's weights: the live copy, the staged one, and the transaction that fills either."""
+
+import msgspec
+import torch
+from torch import Tensor
+
+from rollout.kernels.interface import Ops, Tally, Weight
+from rollout.kernels.memory import Arena, Block
+from rollout.protocol.commands import Piece, Schema
+from rollout.protocol.errors import SyncError
+from rollout.weights.layout import Layout, dtype_name, parse_dtype
+from rollout.weights.ledger import Ledger
+
+
+def weight_blocks(layout: Layout, ops: Ops) -> list[Block]:
+    return [((ops.weight_values(shape),), ops.weight_dtype) for shape in layout.parameters.values()]
+
+
+class Copy:
+    """One full set of a rank's parameters."""
+
+    def __init__(self, layout: Layout, ops: Ops) -> None:
+        self.arena = Arena(weight_blocks(layout, ops), ops.device)
+        stored = zip(layout.parameters.items(), self.arena.tensors, strict=True)
+        self.weights = {name: Weight(data, shape) for (name, shape), data in stored}
+
+
+class Transaction:
+    """The one way in for weights: the first load, a reload from disk and every transport."""
+
+    def __init__(self, layout: Layout, ops: Ops, schema: Schema, target: Copy) -> None:
+        self.ledger, self.target = Ledger(schema), target
+        self.touched = False
+        self.bytes = 0
+        self._layout, self._ops = layout, ops
+
+    def write_bucket(self, pieces: list[Piece], bucket: Tensor) -> None:
+        self.ledger.admit((piece.name, piece.shape, piece.first_row, piece.rows) for piece in pieces)
+        views = []
+        for piece in pieces:
+            dtype, shape = parse_dtype(piece.name, piece.dtype), torch.Size((piece.rows, *piece.shape[1:]))
+            stop = piece.offset + shape.numel() * dtype.itemsize
+            if stop > len(bucket) or piece.offset % dtype.itemsize:
+                raise SyncError(
+                    f"{piece.name} is placed at bytes {piece.offset} to {stop}, "
+                    f"which is misaligned or outside its bucket of {len(bucket)} bytes"
+                )
+            views.append(bucket[piece.offset : stop].view(dtype).view(shape))
+        for piece, values in zip(pieces, views, strict=True):
+            self.write(piece.name, piece.first_row, values)
+
+    def write(self, name: str, first_row: int, values: Tensor) -> None:
+        """Stores this rank's part of rows that the ledger has admitted."""
+        place = self._layout.places[self.ledger.canonical(name)]
+        start, stop = max(first_row, place.rows.start), min(first_row + len(values), place.rows.stop)
+        self.bytes += values.nbytes
+        tally = Tally(0, finite=True, rounded=False)
+        if start < stop:
+            self.touched = True
+            part = values[start - first_row : stop - first_row]
+            part = part[:, place.columns.start : place.columns.stop] if part.dim() > 1 else part
+            weight, row = self.target.weights[place.parameter], place.parameter_row + start - place.rows.start
+            tally = self._ops.write_rows(weight, row, part.to(self._ops.device), place.index(start), place.width)
+        self.ledger.record(name, tally)
+
+    def finish(self, partial: bool) -> dict[str, tuple[int, int]]:
+        """Checks that the sync is whole. Returns, by name, where this rank's shard starts and its checksum."""
+        self.ledger.close(partial)
+        places = {name: self._layout.places[self.ledger.canonical(name)] for name in self.ledger.checksums}
+        return {name: (place.index(place.rows.start), self.ledger.checksums[name]) for name, place in places.items()}
+
+
+class WeightStore:
+    def __init__(self, layout: Layout, ops: Ops, may_round: bool, staging: bool) -> None:
+        shapes = {name: place.shape for name, place in layout.places.items()}
+        self.schema = Schema(shapes, layout.aliases, dtype_name(ops.weight_dtype), may_round)
+        self.live = Copy(layout, ops)
+        self.staged = Copy(layout, ops) if staging else None
+        self.transaction: Transaction | None = None
+        self._layout, self._ops = layout, ops
+
+    def open(self, staged: bool, may_round: bool = False) -> Transaction:
+        target = self.staged if staged and self.staged else self.live
+        self.live.arena.restore()
+        target.arena.restore()
+        schema = msgspec.structs.replace(self.schema, may_round=True) if may_round else self.schema
+        self.transaction = Transaction(self._layout, self._ops, schema, target)
+        return self.transaction
+
+    def commit(self) -> None:
+        assert self.transaction
+        source, written, self.transaction = self.transaction.target, self.transaction.ledger.written, None
+        if source is self.live:
+            return
+        if self._ops.device.type == "cpu" and len(written) == len(self._layout.places):
+            self.live, self.staged = source, self.live
+            return
+        for name in written:  # on a GPU the live weights keep their addresses
+            place = self._layout.places[name]
+            new, old = source.weights[place.parameter], self.live.weights[place.parameter]
+            self._ops.copy_rows(new, old, place.parameter_row, len(place.rows))
+
+    def abort(self) -> bool:
+        """Returns whether the live weights were left half written."""
+        transaction, self.transaction = self.transaction, None
+        return bool(transaction and transaction.touched and transaction.target is self.live)
+
+    def release(self, keep_weights: bool) -> None:
+        self.live.arena.release(keep_contents=keep_weights)
+        if self.staged:
+            self.staged.arena.release()
+
+    def restore(self) -> None:
+        for copy in filter(None, (self.live, self.staged)):
+            copy.arena.restore()

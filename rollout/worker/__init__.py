@@ -1,0 +1,1 @@
+"""One rank: its step loop, memory, sampler and weight receiver."""

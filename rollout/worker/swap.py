@@ -1,0 +1,122 @@
+"""A sync as the step loop sees it: when generation stops, and what becomes of the samples in flight."""
+
+import time
+from collections.abc import Callable
+
+from rollout.protocol.errors import InvalidState, SyncError
+from rollout.protocol.plan import Change
+from rollout.protocol.ranks import CommitSync, Committed, OpenSync, Outputs
+from rollout.protocol.results import FinishReason
+from rollout.scheduler.scheduler import Scheduler
+from rollout.worker.pulse import Pulse
+from rollout.worker.team import Team
+
+
+class Swap:
+    def __init__(self, scheduler: Scheduler, team: Team, pulse: Pulse, can_stage: bool) -> None:
+        self.version = 0
+        self.open: OpenSync | None = None
+        self.halts_generation = False
+        self._scheduler, self._team, self._pulse, self._can_stage = scheduler, team, pulse, can_stage
+        self._staged = False
+        self._waiting: tuple[int, Callable[[], None]] | None = None  # a call, and what to do once samples allow it
+        self._reporting: int | None = None  # a commit's call, answered when `_interrupted` is empty
+        self._interrupted: dict[int, int] = {}  # sample id, and its length at the commit
+        self._last_step_end = self._usual_step = self._next_token_due = 0.0
+
+    def note_step(self, seconds: float, only_decoded: bool) -> None:
+        self._last_step_end = time.perf_counter()
+        if only_decoded:
+            self._usual_step = seconds
+
+    def begin(self, message: OpenSync) -> None:
+        if message.partial and not self._team.has_weights:
+            raise InvalidState("The engine has no whole set of weights to change. Send a complete sync")
+        self.open, self._staged = message, self._can_stage and self._team.has_weights
+
+        def start() -> None:
+            self._team.run(Change("open_staged" if self._staged else "open_in_place"))
+            self.halts_generation = not self._staged
+            self._pulse.reply(message.call)
+
+        if self._staged:
+            start()
+        else:
+            self._when_settled(message.call, start)
+
+    def commit(self, message: CommitSync) -> None:
+        def apply() -> None:
+            assert self.open
+            scheduler, keep = self._scheduler, self.open.in_flight == "keep"
+            self._team.run(Change("commit"))
+            self.version = self.version + 1 if message.version is None else message.version
+            self._interrupted = {s.id: len(s.tokens) for s in scheduler.running.values() if s.has_output or not keep}
+            self._next_token_due = self._last_step_end + self._usual_step
+            scheduler.forget_cache() if keep else scheduler.drop_kv()
+            self._close()
+            self._reporting = message.call
+
+        if self._staged:
+            self._when_settled(message.call, apply)
+        else:
+            apply()
+
+    def abort(self) -> None:
+        self._interrupted = {}
+        if self._waiting:
+            self._pulse.reply(self._waiting[0], SyncError("The sync was aborted"))
+        if self.open:
+            had_weights = self._team.has_weights
+            self._team.run(Change("abort"))
+            self._close()
+            if had_weights and not self._team.has_weights:
+                self._end_samples("error", "A sync that was writing into the live weights failed")
+                self._scheduler.drop_kv()
+
+    def advance(self, is_stopped: Callable[[], bool]) -> None:
+        """Called between steps. `is_stopped` says whether the engine is paused, asleep or without weights."""
+        scheduler = self._scheduler
+        if self._waiting:
+            call, action = self._waiting
+            if self.open and self.open.in_flight == "wait" and scheduler.has_work:
+                if not is_stopped():
+                    return
+                if any(s.has_output for s in (*scheduler.running.values(), *scheduler.waiting.values())):
+                    self._waiting, reason = None, "in_flight='wait' cannot finish while samples are paused or asleep"
+                    self._pulse.reply(call, InvalidState(f"{reason}. Resume them first, or use another mode"))
+                    return
+            self._waiting = None
+            action()
+        if self._reporting is not None:
+            self._report_once_resumed(self._reporting, is_stopped())
+
+    def _report_once_resumed(self, call: int, stopped: bool) -> None:
+        """The next sync cannot begin before this reply, so samples advance however fast syncs come."""
+        scheduler, stalled = self._scheduler, bool(self._interrupted) and not stopped
+        self._interrupted = {
+            sample_id: length
+            for sample_id, length in self._interrupted.items()
+            if (sample := scheduler.running.get(sample_id) or scheduler.waiting.get(sample_id))
+            and len(sample.tokens) == length
+        }
+        if stopped or not self._interrupted:
+            stall = max(0.0, time.perf_counter() - self._next_token_due) if stalled else 0.0
+            self._reporting = None
+            self._pulse.reply(call, Committed(self.version, self._staged, stall))
+
+    def _when_settled(self, call: int, action: Callable[[], None]) -> None:
+        assert self.open
+        scheduler = self._scheduler
+        if self.open.in_flight == "abort":
+            self._end_samples("abort")
+        elif self.open.in_flight == "wait":
+            scheduler.admit_below = max((*scheduler.running, *scheduler.waiting), default=-1) + 1
+        self._waiting = (call, action)
+
+    def _end_samples(self, reason: FinishReason, error: str | None = None) -> None:
+        scheduler = self._scheduler
+        self._pulse.send(Outputs(scheduler.end([*scheduler.running, *scheduler.waiting], reason, error)))
+
+    def _close(self) -> None:
+        self.open = self._waiting = self._scheduler.admit_below = None
+        self.halts_generation = False
