@@ -49,7 +49,9 @@ def ints(values):
 
 def batch_of(rows, page_table, tokens=()):
     slots, positions = zip(*rows, strict=True)
-    return Batch(RowCount(len(rows)), ints(tokens), ints(positions), ints(slots), ints(page_table), RowCount(), ints([]))
+    return Batch(
+        RowCount(len(rows)), ints(tokens), ints(positions), ints(slots), ints(page_table), RowCount(), ints([])
+    )
 
 
 def agree(run, dtype=torch.float32, atol=2e-5):
@@ -65,7 +67,9 @@ def linear(ops, x, matrix, bias=None):
 
 
 @each_dtype
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (5, 7, 33), (13, 64, 96), (29, 131, 70), (200, 2100, 40)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (5, 7, 33), (13, 64, 96), (29, 131, 70), (200, 2100, 40)]
+)
 def test_linear_matches_and_ignores_the_batch(dtype, rows, inputs, outputs):
     x, matrix, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
 
@@ -114,7 +118,9 @@ def test_norm_gate_and_take(dtype, width):
 
 
 @pytest.mark.parametrize("window", [0, 5, 40])
-@pytest.mark.parametrize(("heads", "normed"), [(Heads(9, 3, 64), False), (Heads(2, 2, 10), True), (Heads(50, 1, 40), True)])
+@pytest.mark.parametrize(
+    ("heads", "normed"), [(Heads(9, 3, 64), False), (Heads(2, 2, 10), True), (Heads(50, 1, 40), True)]
+)
 def test_attention_matches_and_ignores_the_batch(heads, normed, window):
     page_table = [[4, 2, 7, 0], [4, 2, 1, 0], [4, 5, 0, 0], [6, 0, 0, 0]]  # three samples share pages
     rows = [(slot, p) for slot, span in enumerate([(0, 100), (64, 70), (32, 33), (0, 3)]) for p in range(*span)]
@@ -128,7 +134,9 @@ def test_attention_matches_and_ignores_the_batch(heads, normed, window):
         x, out = buffer(ops, qkv), blank(ops, len(rows), heads.query * heads.size)
         for start in range(0, len(rows), chunk or len(rows)):
             batch = batch_of(rows[start : chunk and start + chunk], page_table)
-            ops.rotate_and_store(batch, heads, x[start:], norms, 1e-6, torch.cat([angles.cos(), angles.sin()], 1), cache)
+            ops.rotate_and_store(
+                batch, heads, x[start:], norms, 1e-6, torch.cat([angles.cos(), angles.sin()], 1), cache
+            )
             ops.attend(batch, heads, x[start:], cache, window, out[start:])
         return out
 
@@ -140,7 +148,14 @@ def test_attention_matches_and_ignores_the_batch(heads, normed, window):
 def sample(ops, logits, seen=None, **settings):
     rows = len(logits)
     draws = torch.zeros(rows, len(Draw), dtype=torch.float64)
-    defaults = {"temperature": 1, "top_p": 1, "penalty": 1, "forced": -1, "keep_logprobs": 1, "slot": torch.arange(rows)}
+    defaults = {
+        "temperature": 1,
+        "top_p": 1,
+        "penalty": 1,
+        "forced": -1,
+        "keep_logprobs": 1,
+        "slot": torch.arange(rows),
+    }
     for name, value in (defaults | {"uniform": torch.linspace(0.001, 0.999, rows)} | settings).items():
         draws[:, Draw[name.upper()]] = value
     seen = torch.zeros(logits.shape, dtype=torch.uint8) if seen is None else seen.clone()
@@ -174,7 +189,9 @@ def test_sampling_matches(vocabulary, settings):
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
-@pytest.mark.parametrize("settings", [{"top_k": 3}, {"temperature": 1e-300}, {"top_k": 3, "temperature": 1e-20}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 3}, {"temperature": 1e-300}, {"top_k": 3, "temperature": 1e-20}], ids=str
+)
 def test_extreme_draws_stay_inside_the_kept_set(uniform, settings):
     logits = torch.randn(16, 2000)
     tokens, logprobs, *_ = sample(backends()[0], logits, uniform=uniform, **settings)

@@ -102,12 +102,22 @@ class AsyncApi:
                     yield delta
 
     async def update_weights(
-        self, weights: "Weights", *, version: int | None = None, in_flight: InFlight = "recompute", transport: str = "auto"
+        self,
+        weights: "Weights",
+        *,
+        version: int | None = None,
+        in_flight: InFlight = "recompute",
+        transport: str = "auto",
     ) -> SyncReport:
         return await self._update(weights, self.sync(version, in_flight=in_flight, transport=transport))
 
     async def update_weights_from_tensor(
-        self, weights: "Weights", *, version: int | None = None, in_flight: InFlight = "recompute", transport: str = "auto"
+        self,
+        weights: "Weights",
+        *,
+        version: int | None = None,
+        in_flight: InFlight = "recompute",
+        transport: str = "auto",
     ) -> SyncReport:
         return await self._update(weights, self.sync(version, in_flight=in_flight, transport=transport, partial=True))
 
@@ -166,7 +176,9 @@ class AsyncApi:
         events: asyncio.Queue[Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         request = generate_command(prompts, params, request_ids, stream=stream)
-        running = self._session.generate(request, lambda e: loop.is_closed() or loop.call_soon_threadsafe(events.put_nowait, e))
+        running = self._session.generate(
+            request, lambda e: loop.is_closed() or loop.call_soon_threadsafe(events.put_nowait, e)
+        )
         try:
             while (event := await events.get()) is not None:
                 if isinstance(event, BaseException):

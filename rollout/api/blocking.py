@@ -39,7 +39,9 @@ class BlockingApi:
     def close(self) -> None:
         self._session.close()
 
-    def generate(self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None) -> list[Sample]:
+    def generate(
+        self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None
+    ) -> list[Sample]:
         """`params.n` samples of each prompt, prompt-major. `params` and `request_ids` may list one a prompt."""
         assembly = Assembly()
         for event in self._events(prompts, params, request_ids, "samples"):
@@ -62,13 +64,23 @@ class BlockingApi:
             yield from event.deltas if isinstance(event, Progress) else ()
 
     def update_weights(
-        self, weights: "Weights", *, version: int | None = None, in_flight: InFlight = "recompute", transport: str = "auto"
+        self,
+        weights: "Weights",
+        *,
+        version: int | None = None,
+        in_flight: InFlight = "recompute",
+        transport: str = "auto",
     ) -> SyncReport:
         """Replaces all weights with those of a model, a mapping or (name, tensor) pairs."""
         return self._update(weights, version=version, in_flight=in_flight, transport=transport)
 
     def update_weights_from_tensor(
-        self, weights: "Weights", *, version: int | None = None, in_flight: InFlight = "recompute", transport: str = "auto"
+        self,
+        weights: "Weights",
+        *,
+        version: int | None = None,
+        in_flight: InFlight = "recompute",
+        transport: str = "auto",
     ) -> SyncReport:
         """Replaces just these tensors, as a version of their own."""
         return self._update(weights, version=version, in_flight=in_flight, transport=transport, partial=True)

@@ -3,15 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
-from pathlib import Path
 from typing import Any
-
-from huggingface_hub import snapshot_download
 
 from rollout.engine.generations import Generations
 from rollout.engine.ranks import Ranks
+from rollout.engine.sources import folder_of, load_text
 from rollout.engine.syncs import Syncs
-from rollout.engine.text import Text, has_tokenizer
+from rollout.engine.text import Text
 from rollout.protocol import commands
 from rollout.protocol.errors import StartupError
 from rollout.protocol.options import EngineOptions
@@ -20,36 +18,12 @@ from rollout.protocol.results import Status
 
 log = logging.getLogger("rollout")
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 _CONTROLS: dict[type, Any] = {
     commands.Pause: "pause",
     commands.Resume: "resume",
     commands.Wake: "wake",
     commands.FlushCache: "flush",
 }
-
-
-def _folder_of(name: str) -> Path:
-    """For a hub id, a folder with everything but the weights, which the ranks fetch if the model fits."""
-    if Path(name).is_dir():
-        return Path(name).absolute()
-    try:
-        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]))
-    except Exception as error:
-        cause = str(error).splitlines()[0]
-        raise StartupError(f"{name!r} is neither a folder nor a model that the hub can provide: {cause}") from error
-
-
-def _load_text(options: EngineOptions, folder: Path) -> Text | None:
-    folder = _folder_of(options.tokenizer) if options.tokenizer else folder
-    if not has_tokenizer(folder):
-        if options.tokenizer:
-            raise StartupError(f"{options.tokenizer} has no tokenizer files")
-        return None
-    try:
-        return Text(folder, options.trust_remote_code)
-    except Exception as error:
-        raise StartupError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
 
 
 class Front:
@@ -65,12 +39,12 @@ class Front:
     async def start(cls, options: EngineOptions) -> "Front":
         if options.dp_size > 1:
             raise StartupError("dp_size above 1 is not supported. Start one engine for each replica")
-        folder = await asyncio.to_thread(_folder_of, options.model)
+        folder = await asyncio.to_thread(folder_of, options.model)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{options.model} has no config.json")
         ranks = Ranks(options, folder)
         try:
-            text, ready = await asyncio.gather(asyncio.to_thread(_load_text, options, folder), ranks.wait_until_ready())
+            text, ready = await asyncio.gather(asyncio.to_thread(load_text, options, folder), ranks.wait_until_ready())
         except BaseException:
             await ranks.close()
             raise

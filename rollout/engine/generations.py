@@ -45,7 +45,7 @@ class Generations:
         self._next_id = 0
         self._in_order = asyncio.Lock()  # an abort must not overtake a request that is being tokenised
         ranks.on_outputs = self._deliver
-        ranks.ended.add_done_callback(lambda _: [track.job.changed.set() for track in self._tracks.values()])
+        ranks.ended.add_done_callback(self._wake_all)
 
     async def run(self, command: Generate) -> AsyncGenerator[Started | Progress]:
         """Closing the generator early aborts what is unfinished."""
@@ -128,7 +128,9 @@ class Generations:
             )
             if len(prompt) >= limit:
                 error = f"The prompt has {len(prompt)} tokens, which leaves no room under max_model_len={limit}"
-                job.outbox += (SampleDelta(index=i, finish_reason="error", error=error) for i in range(first_index, len(samples)))
+                job.outbox += (
+                    SampleDelta(index=i, finish_reason="error", error=error) for i in range(first_index, len(samples))
+                )
                 continue
 
             stops, special = tuple(params.stop or ()), self._text.special_ids if self._text else {}
@@ -178,6 +180,10 @@ class Generations:
                 break
         if delta.finish_reason:
             delta.text += track.text.flush()
+
+    def _wake_all(self, _: object) -> None:
+        for track in self._tracks.values():
+            track.job.changed.set()
 
     def _forget(self, sample_id: int) -> None:
         track = self._tracks.pop(sample_id)

@@ -7,13 +7,17 @@ import sys
 from collections.abc import Sequence
 
 
-def start_module(module: str, argument: bytes, pass_fds: Sequence[int] = (), **variables: str) -> subprocess.Popen[bytes]:
+def start_module(
+    module: str, argument: bytes, pass_fds: Sequence[int] = (), **variables: str
+) -> subprocess.Popen[bytes]:
     """A plain subprocess, so users need no `__main__` guard. Its own session keeps Ctrl-C for the parent."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | variables
     package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     environment["PYTHONPATH"] += os.pathsep + package_root
     command = [sys.executable, "-P", "-m", module, argument.decode()]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=pass_fds, start_new_session=True)
+    return subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, pass_fds=pass_fds, start_new_session=True
+    )
 
 
 def how_it_ended(code: int) -> str:

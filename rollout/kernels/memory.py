@@ -40,7 +40,9 @@ class Arena:
         self.tensors: list[Tensor] = []
         offset = 0
         for shape, dtype in blocks:
-            self.tensors.append(self._bytes[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
+            self.tensors.append(
+                self._bytes[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            )
             offset += _aligned_bytes((shape, dtype))
 
     def release(self, keep_contents: bool = False) -> None:

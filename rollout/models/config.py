@@ -62,7 +62,7 @@ def _refuse_unsupported(config: Any) -> None:
 def _windows(config: Any) -> tuple[int, ...]:
     if config.model_type.startswith("qwen"):
         return tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in config.layer_types)
-    return (config.model_type == "mistral" and config.sliding_window or 0,) * config.num_hidden_layers
+    return ((config.model_type == "mistral" and config.sliding_window) or 0,) * config.num_hidden_layers
 
 
 def _eos_ids(folder: Path, config: Any) -> list[int]:

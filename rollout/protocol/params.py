@@ -76,9 +76,13 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             force_setattr(self, name, bool(getattr(self, name)))
         stop, ids = _as_tuple("stop", self.stop), _as_tuple("stop_token_ids", self.stop_token_ids)
         if len(stop) > MAX_STOP_STRINGS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stop):
-            raise InvalidRequest(f"stop must be at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+            raise InvalidRequest(
+                f"stop must be at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
+            )
         force_setattr(self, "stop", stop)
-        force_setattr(self, "stop_token_ids", tuple(checked_number("stop_token_ids", i, int, 0, _INT32_MAX) for i in ids))
+        force_setattr(
+            self, "stop_token_ids", tuple(checked_number("stop_token_ids", i, int, 0, _INT32_MAX) for i in ids)
+        )
 
     @property
     def filters(self) -> bool:

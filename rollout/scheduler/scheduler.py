@@ -139,7 +139,8 @@ class Scheduler:
 
     def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], int, int | None]:
         """Whole pages to share, their serial, and a page to copy that holds all the rest but the last token."""
-        pages, serial, size, reusable = [], PagePool.ROOT, self.limits.page_tokens, len(sequence.tokens) - 1
+        pages: list[int] = []
+        serial, size, reusable = PagePool.ROOT, self.limits.page_tokens, len(sequence.tokens) - 1
         for start in range(0, 0 if sequence.scores_prompt else reusable, size):
             stop = min(start + size, reusable)
             if not (entry := self.pool.find((serial, tuple(sequence.tokens[start:stop])))):

@@ -30,7 +30,9 @@ def checkpoint_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if (folder / _INDEX).is_file():
-        return [folder / name for name in sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))]
+        return [
+            folder / name for name in sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+        ]
     return sorted(folder.glob("*.safetensors"))
 
 

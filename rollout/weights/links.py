@@ -20,7 +20,8 @@ log = logging.getLogger("rollout")
 
 
 class Caller(Protocol):
-    host: str
+    @property
+    def host(self) -> str: ...
 
     def submit(self, command: Command) -> Future[Any]: ...
 
@@ -101,9 +102,9 @@ class Links:
 
     def get(self, transport: str, opened: SyncOpened, device: torch.device) -> Link:
         link = self._link
-        if link and link.id in (None, opened.link_id):
-            if link.transport == transport or (transport == "auto" and self._chosen_by_auto):
-                return link
+        suits = link and (link.transport == transport or (transport == "auto" and self._chosen_by_auto))
+        if link and suits and link.id in (None, opened.link_id):
+            return link
         self.close()
         self._link, self._chosen_by_auto = self._open(transport, opened, device), transport == "auto"
         return self._link
@@ -123,5 +124,7 @@ class Links:
             except SyncError as error:
                 if transport != "auto":
                     raise
-                log.log(logging.INFO if candidate == "ipc" else logging.WARNING, "Not syncing by %s: %s", candidate, error)
+                log.log(
+                    logging.INFO if candidate == "ipc" else logging.WARNING, "Not syncing by %s: %s", candidate, error
+                )
         return Link(self._caller, opened)

@@ -12,6 +12,8 @@ from rollout.protocol.errors import SyncError
 # Inserted into names by torch.compile, FSDP and activation checkpointing.
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
+Update = tuple[Tensor, Tensor, float, Tensor | None]  # [rows, rank], [rank, columns], scale, DoRA's row magnitudes
+
 
 def checkpoint_name(name: str) -> str:
     parts = [part for part in name.split(".") if part not in _WRAPPER_NAMES]
@@ -21,9 +23,9 @@ def checkpoint_name(name: str) -> str:
 class Merged:
     """A weight plus its low-rank updates, worked out in float32 a few rows at a time."""
 
-    def __init__(self, base: Tensor, updates: list[tuple[Tensor, Tensor, float, Tensor | None]]) -> None:
+    def __init__(self, base: Tensor, updates: list[Update]) -> None:
         self.base, self.shape, self.device = base, base.shape, base.device
-        self._updates = updates  # left [rows, rank], right [rank, columns], scale, and DoRA's row magnitudes
+        self._updates = updates
 
     def __getitem__(self, rows: slice) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):
@@ -55,7 +57,8 @@ def _lora_tensors(layer: Any, prefix: str) -> Iterator[tuple[str, Tensor | Merge
     if type(layer) not in (lora.Linear, lora.Embedding):
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
         raise SyncError(f"{prefix[:-1]} is a {kind}, which cannot be merged on the way. LoRA and DoRA layers can")
-    base, updates = layer.base_layer, []
+    base = layer.base_layer
+    updates: list[Update] = []
     bias = getattr(base, "bias", None)
     active = [name for name in layer.active_adapters if name in layer.r]
     if layer.disable_adapters and layer.merged:
@@ -82,7 +85,9 @@ def _walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor | Merged]]:
             yield from _lora_tensors(module, prefix)
             return
         if isinstance(module, peft.utils.ModulesToSaveWrapper):
-            trained = [module.modules_to_save[name] for name in module.active_adapters if name in module.modules_to_save]
+            trained = [
+                module.modules_to_save[name] for name in module.active_adapters if name in module.modules_to_save
+            ]
             yield from _walk(trained[0] if trained and not module.disable_adapters else module.original_module, prefix)
             return
     for name, tensor in (module._parameters | module._buffers).items():

@@ -41,7 +41,13 @@ def _check_pair(pair: Any) -> tuple[str, Tensor | Merged]:
 
 
 def _same_memory(a: Any, b: Any) -> bool:
-    return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype and a.device == b.device and a.is_set_to(b)
+    return (
+        isinstance(a, Tensor)
+        and isinstance(b, Tensor)
+        and a.dtype == b.dtype
+        and a.device == b.device
+        and a.is_set_to(b)
+    )
 
 
 class Sync:
@@ -137,7 +143,9 @@ class Sync:
     def _send_bucket(self) -> None:
         if self._link and self._pieces:
             number, slot = self._buckets_sent, self._buckets_sent % SLOTS
-            put = SyncPut(sync_id=self._opened.sync_id, pieces=self._pieces, number=number, slot=slot, size=self._filled)
+            put = SyncPut(
+                sync_id=self._opened.sync_id, pieces=self._pieces, number=number, slot=slot, size=self._filled
+            )
             self._in_transit[slot] = self._link.send(put)
             self._pieces, self._filled, self._buckets_sent = [], 0, number + 1
 

@@ -38,5 +38,7 @@ def rank_device(wanted: str, rank: int, ranks: int) -> torch.device:
         return torch.device("cpu")
     first, visible = int(wanted.partition(":")[2] or 0), torch.cuda.device_count()
     if first + ranks > visible:
-        raise StartupError(f"device={wanted!r} with tp_size={ranks} needs {first + ranks} GPUs, but torch sees {visible}")
+        raise StartupError(
+            f"device={wanted!r} with tp_size={ranks} needs {first + ranks} GPUs, but torch sees {visible}"
+        )
     return torch.device("cuda", first + rank)

@@ -65,9 +65,11 @@ class Receiver:
                 case Connect():
                     result = await self._connect(message)
                 case Put():
-                    result = await self._put(message, data)
+                    await self._put(message, data)
+                    result = None
                 case Read():
-                    result = await self._read(Path(message.folder))
+                    await self._read(Path(message.folder))
+                    result = None
                 case Finish():
                     result = await self._write(lambda sync: Received(sync.finish(message.partial), sync.bytes))
         except Exception as error:

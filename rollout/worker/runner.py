@@ -37,11 +37,13 @@ class Runner:
         buffers = dict(zip(blocks, self._arena.tensors, strict=True))
         self._kv, self._logits = buffers["kv"], buffers["logits"][:, : config.vocab_size]
         self._batch = Batch(
-            RowCount(),
-            *(integers(limits.step_tokens) for _ in range(3)),
-            integers(limits.max_running, -(-limits.max_model_len // limits.page_tokens)),
-            RowCount(),
-            integers(limits.max_running),
+            rows=RowCount(),
+            tokens=integers(limits.step_tokens),
+            positions=integers(limits.step_tokens),
+            slots=integers(limits.step_tokens),
+            page_table=integers(limits.max_running, -(-limits.max_model_len // limits.page_tokens)),
+            output_rows=RowCount(),
+            output_sources=integers(limits.max_running),
         )
         activations = {name: buffers[name][:, :width] for name, width in activation_widths(config, shard).items()}
         cos_sin = config.cos_sin(limits.max_model_len).to(ops.device)

@@ -53,10 +53,13 @@ class Sampler:
     def prepare(self, step: Step) -> None:
         slots = [step.slots[row] for row in step.output_sources]
         draws = self._settings[slots]
-        draws[:, Draw.UNIFORM] = uniforms(self._seeds[slots], np.array([step.positions[r] for r in step.output_sources]))
+        draws[:, Draw.UNIFORM] = uniforms(
+            self._seeds[slots], np.array([step.positions[r] for r in step.output_sources])
+        )
         draws[:, Draw.FORCED] = step.forced
         if max(step.forced, default=-1) >= 0:
-            draws[np.ix_(draws[:, Draw.FORCED] >= 0, list(_PLAIN))] = list(_PLAIN.values())
+            for column, value in _PLAIN.items():
+                draws[draws[:, Draw.FORCED] >= 0, column] = value
         self._detailed = [(int(i), self._params[slots[i]]) for i in draws[:, Draw.KEEP_LOGPROBS].nonzero()[0]]
         self._draws[: len(slots)] = torch.from_numpy(draws)
 

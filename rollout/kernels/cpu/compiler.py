@@ -34,7 +34,9 @@ def _cache_folder() -> Path:
 
 
 @functools.cache
-def compiled(kernel: Callable[..., None], stored: torch.dtype | None = None, incoming: torch.dtype | None = None) -> Any:
+def compiled(
+    kernel: Callable[..., None], stored: torch.dtype | None = None, incoming: torch.dtype | None = None
+) -> Any:
     """`kernel` as a C function whose arguments are 64-bit integers and pointers, typed by its annotations."""
     variant = {"Stored": str(stored).removeprefix("torch."), "Incoming": str(incoming).removeprefix("torch.")}
     formats = _POINTERS | variant

@@ -77,7 +77,15 @@ def silu_gate(
 
 
 def take_rows(
-    share: int, shares: int, scratch: Floats, count: Longs, x: Floats, sources: Ints, out: Floats, width: int, stride: int
+    share: int,
+    shares: int,
+    scratch: Floats,
+    count: Longs,
+    x: Floats,
+    sources: Ints,
+    out: Floats,
+    width: int,
+    stride: int,
 ) -> None:
     first, stop = share_of(count[0], share, shares)
     for row in range(first, stop):

@@ -82,7 +82,9 @@ def _cutoff(scores: Floats, size: int, low: float, weights: Floats, weighted: in
             sums, block_above, block_below = splat(0), splat(0), splat(-math.inf)
             for i in range(start, start + BLOCK, LANES):
                 values = load(scores + i, LANES)
-                sums = sums + where_at_least(values, pivot, load(weights + i, LANES) if weighted else splat(1), splat(0))
+                sums = sums + where_at_least(
+                    values, pivot, load(weights + i, LANES) if weighted else splat(1), splat(0)
+                )
                 block_above = minimum(where_at_least(values, pivot, values, splat(0)), block_above)
                 block_below = maximum(where_at_least(values, pivot, splat(-math.inf), values), block_below)
             above, below, total = minimum(above, block_above), maximum(below, block_below), total + lane_sum(sums)

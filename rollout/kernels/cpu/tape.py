@@ -89,7 +89,9 @@ def _call_entry(builder: Any, kinds: Any, entry: Any, share: Any, scratch: Any) 
     builder.call(builder.inttoptr(kernel, kind.as_pointer()), [share, shares, scratch, *arguments])
 
 
-def _work(entries: Longs, calls: int, counters: Longs, thread: int, threads: int, scratch: Floats, pulse: Longs) -> None:
+def _work(
+    entries: Longs, calls: int, counters: Longs, thread: int, threads: int, scratch: Floats, pulse: Longs
+) -> None:
     stride = calls + _LINE
     for call in range(calls):
         entry, done = entries + call * _ENTRY, counters + (threads * stride + call)

@@ -44,7 +44,9 @@ def _emit(
     a_rows = [builder.gep(a, [builder.mul(a_stride, I64(r))]) for r in range(rows)]
 
     def add_line(line: Any, halves: int) -> None:
-        bits = [builder.load(vector_at(b_words, builder.mul(line, b_stride), v, WORDS), align=4) for v in range(_VECTORS)]
+        bits = [
+            builder.load(vector_at(b_words, builder.mul(line, b_stride), v, WORDS), align=4) for v in range(_VECTORS)
+        ]
         for half in range(halves):
             columns = [simd.widen(builder, format, vector, high_half=bool(half)) for vector in bits]
             k = builder.add(builder.mul(line, I64(per_word)), I64(half))
@@ -57,7 +59,9 @@ def _emit(
     with cgutils.for_range(builder, lines) as loop:
         wanted = builder.inttoptr(builder.add(ahead, builder.mul(loop.index, ahead_step)), _BYTE_POINTER)
         for offset in range(0, 4 * PANEL, 64):
-            simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(wanted, [I64(offset)]), I32(0), I32(2), I32(1))
+            simd.call(
+                builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(wanted, [I64(offset)]), I32(0), I32(2), I32(1)
+            )
         add_line(loop.index, per_word)
     if per_word == 2:
         with builder.if_then(builder.trunc(depth, ir.IntType(1)), likely=False):

@@ -1,0 +1,106 @@
+"""The commands and their flags. Each imports what it needs when it runs, so `--help` is instant."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from rollout.protocol.errors import RolloutError
+from rollout.protocol.options import EngineOptions
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Model = Annotated[str, Argument(help="A Hugging Face hub id, or a folder.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, or cuda:N for the first GPU to use.")]
+Dtype = Annotated[str, Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")]
+InitialWeights = Annotated[str, Option(help="checkpoint, random, or none to wait for the first sync.")]
+TpSize = Annotated[int, Option(help="Tensor-parallel ranks.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(version("rollout-engine"))
+        raise typer.Exit
+
+
+@app.callback()
+def rollout(_: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False) -> None:
+    """The generation engine for RL post-training of language models."""
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    model: Model,
+    host: Annotated[str, Option(help="Any but a loopback address needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 30000,
+    api_key: Annotated[str | None, Option(envvar="ROLLOUT_API_KEY", help="Guards every route but /health.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A hub id or folder, if not the model's own.")] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    tp_size: TpSize = 1,
+    dp_size: Annotated[int, Option(help="Replicas. Only 1 is supported.")] = 1,
+    max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its output.")] = None,
+    kv_cache_tokens: Annotated[int | None, Option(help="By default, a quarter of the spare memory.")] = None,
+    max_running: Annotated[int | None, Option(help="The most samples in a batch.")] = None,
+    threads: Annotated[int | None, Option(help="CPU threads for each rank.")] = None,
+    staging: Annotated[bool | None, Option(help="Sync into a second copy. By default, if it fits.")] = None,
+    initial_weights: InitialWeights = "checkpoint",
+    deterministic: Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")] = False,
+    timeout: Annotated[float | None, Option(help="Seconds without progress before a wait fails.")] = None,
+    trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,
+) -> None:
+    """Serve a model over HTTP."""
+    import uvloop
+
+    from rollout.server import run
+
+    options = EngineOptions.parse(**{name: context.params[name] for name in EngineOptions.__struct_fields__})
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    run.log.setLevel(logging.INFO)
+    listener = run.listen(host, port, api_key)
+    url = run.url_of(listener)
+    run.log.info("Starting at %s", url)
+    uvloop.run(run.serve(options, listener, api_key, lambda: run.log.info("Serving at %s", url)))
+
+
+@app.command()
+def demo(
+    model: Model = DEFAULT_MODEL,
+    steps: Annotated[int, Option(min=1)] = 15,
+    seed: int = 0,
+    device: Device = "auto",
+) -> None:
+    """Teach a small model arithmetic by GRPO, with the trainer and the engine in separate processes."""
+    from rollout.cli.demo import run_demo
+
+    run_demo(model, steps, seed, device)
+
+
+@app.command()
+def bench(
+    model: Model = DEFAULT_MODEL,
+    workload: Annotated[list[str] | None, Option(help="group, long-prompt or tail. By default, all.")] = None,
+    sync: Annotated[bool, Option(help="Also time each transport.")] = True,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    tp_size: TpSize = 1,
+    initial_weights: InitialWeights = "checkpoint",
+    json: Annotated[bool, Option(help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Measure generation, weight syncs and this machine's roofline."""
+    from rollout.cli.bench import run_bench
+
+    run_bench(model, workload, sync, json, device=device, dtype=dtype, tp_size=tp_size, initial_weights=initial_weights)
+
+
+def main() -> None:
+    try:
+        app()
+    except RolloutError as error:
+        sys.exit(f"rollout: {error}")

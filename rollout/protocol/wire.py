@@ -1,0 +1,55 @@
+"""The two formats of HTTP bodies, and how a stream of events is framed in each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from rollout.protocol.commands import Progress, Started
+from rollout.protocol.errors import Failure, InvalidRequest
+
+MAX_BODY_BYTES = 256 << 20
+LENGTH_BYTES = 4
+
+
+class Failed(msgspec.Struct, tag="failed"):
+    """The body of every error, and the last event of a stream that broke."""
+
+    error: Failure
+
+
+class Finished(msgspec.Struct, tag="finished"):
+    """The last event of a whole stream."""
+
+
+Event = Started | Progress | Finished | Failed
+
+
+@dataclass(frozen=True)
+class Format:
+    content_type: str
+    stream_type: str
+    codec: Any
+    frame: Callable[[bytes], bytes]
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            return bytes(self.codec.encode(value))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InvalidRequest(f"The request cannot be encoded: {error}") from None
+
+    def decode(self, body: bytes, kind: Any) -> Any:
+        try:
+            return self.codec.decode(body, type=kind)
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+            raise InvalidRequest(str(error)) from None
+
+
+JSON = Format("application/json", "application/x-ndjson", msgspec.json, lambda event: event + b"\n")
+MSGPACK = Format(
+    "application/msgpack",
+    "application/msgpack",
+    msgspec.msgpack,
+    lambda event: len(event).to_bytes(LENGTH_BYTES, "big") + event,
+)

@@ -1,0 +1,1 @@
+"""HTTP: the native routes, over the same front as the embedded engine."""

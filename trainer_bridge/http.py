@@ -1,0 +1,95 @@
+"""An engine across HTTP. A call may take as long as it needs, provided that the server goes on answering."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from rollout.protocol.commands import Command, Generate, Progress, Started
+from rollout.protocol.errors import EngineUnavailable, InvalidRequest
+from rollout.protocol.wire import LENGTH_BYTES, MSGPACK, Event, Failed, Finished
+
+_PROBES = 4  # this many unanswered health checks in a row fill the timeout
+
+
+class HttpChannel:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self.host = urlsplit(url).hostname or ""
+        self._url, self._timeout = url, timeout
+        headers = {"Content-Type": MSGPACK.content_type} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        # No limit on connections: `resume` must not queue behind the requests that wait for it.
+        connector = aiohttp.TCPConnector(limit=0)
+        self._http = aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout())
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._watch = asyncio.create_task(self._watch_server())
+
+    async def call(self, command: Command) -> Any:
+        async with self._post(command) as response:
+            return MSGPACK.decode(await response.read(), command.reply)
+
+    async def generate(self, command: Generate) -> AsyncGenerator[Started | Progress]:
+        async with self._post(command) as response:
+            while True:
+                length = int.from_bytes(await response.content.readexactly(LENGTH_BYTES), "big")
+                event = MSGPACK.decode(await response.content.readexactly(length), Event)
+                if isinstance(event, Failed):
+                    raise event.error.error()
+                if isinstance(event, Finished):
+                    await response.read()
+                    return
+                yield event
+
+    async def close(self) -> None:
+        self._watch.cancel()
+        await self._http.close()
+
+    @contextlib.asynccontextmanager
+    async def _post(self, command: Command) -> AsyncIterator[aiohttp.ClientResponse]:
+        body = aiohttp.BytesPayload(MSGPACK.encode(command), content_type=MSGPACK.content_type)
+        deadline = asyncio.timeout(None)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                async with self._http.post(self._url + command.route, data=body, allow_redirects=False) as response:
+                    if response.content_type != MSGPACK.content_type:
+                        raise EngineUnavailable(f"{self._url} is not a rollout engine: it answered {response.status}")
+                    if response.status != 200:
+                        raise MSGPACK.decode(await response.read(), Failed).error.error()
+                    yield response
+        except (aiohttp.ClientError, asyncio.IncompleteReadError, OSError) as error:
+            cause = f"it has not answered for {self._timeout:g} s" if deadline.expired() else repr(error)
+            message = f"{command.route} failed at {self._url}: {cause}. Check that the engine is running there"
+            raise EngineUnavailable(message) from error
+        finally:
+            self._deadlines.discard(deadline)
+
+    async def _watch_server(self) -> None:
+        period, missed = self._timeout / _PROBES, 0
+        while True:
+            started = time.monotonic()
+            missed = missed + 1 if self._deadlines and not await self._answers(period) else 0
+            if missed == _PROBES:
+                missed, expired, self._deadlines = 0, self._deadlines, set()
+                for deadline in expired:
+                    deadline.reschedule(0)
+            await asyncio.sleep(max(0, started + period - time.monotonic()))
+
+    async def _answers(self, seconds: float) -> bool:
+        try:
+            async with asyncio.timeout(seconds), self._http.get(f"{self._url}/health", allow_redirects=False):
+                return True
+        except (aiohttp.ClientError, OSError):
+            return False
+
+
+def checked_url(url: Any) -> str:
+    urls = list(url) if isinstance(url, list | tuple) else [url]
+    if len(urls) != 1:
+        raise InvalidRequest(f"A client takes one URL, not {len(urls)}. Make a client for each engine")
+    if not isinstance(urls[0], str) or not urls[0].startswith(("http://", "https://")):
+        raise InvalidRequest(f"The URL must look like http://127.0.0.1:30000, not {urls[0]!r}")
+    return urls[0].rstrip("/")
