@@ -1,0 +1,129 @@
+"""The scheduler against a model of KV memory, where each cell remembers the exact prefix that it was computed from."""
+
+import random
+
+import pytest
+
+from rollout.protocol.params import SamplingParams
+from rollout.protocol.plan import Drawn
+from rollout.protocol.ranks import Request
+from rollout.protocol.results import Completion
+from rollout.scheduler.scheduler import Limits, Scheduler
+
+PAGE, STOP = 4, 0
+
+
+def next_token(prefix, seed):
+    return hash((prefix, seed)) % 13
+
+
+class Simulation:
+    def __init__(self, pages=64, max_running=8, step_tokens=16):
+        self.limits = Limits(PAGE, pages, min(40, (pages - 1) * PAGE), max_running, step_tokens)
+        self.scheduler = Scheduler(self.limits)
+        self.cells, self.tables, self.seeds = {}, {}, {}
+        self.version, self.may_be_stale = 0, set()
+        self.requests, self.results = {}, {}
+
+    def submit(self, prompt, **params):
+        params, first = SamplingParams(**params), len(self.requests)
+        ids = range(first, first + params.n)
+        self.scheduler.add(Request(first, prompt, params, list(ids), set() if params.ignore_eos else {STOP}, first % 2))
+        self.requests |= dict.fromkeys(ids, (prompt, params))
+        self.results |= {i: Completion() for i in ids}
+
+    def collect(self, deltas):
+        for delta in deltas:
+            assert self.results[delta.index].finish_reason is None
+            self.results[delta.index].add(delta)
+
+    def sync(self, keep):
+        self.version += 1
+        self.may_be_stale = set(self.scheduler.running) if keep else set()
+        self.scheduler.forget_cache() if keep else self.scheduler.drop_kv()
+
+    def step(self):
+        step = self.scheduler.plan()
+        assert step.tokens or step.page_copies
+        assert len(step.tokens) <= self.limits.step_tokens and len(step.forced) <= self.limits.max_running
+        self.seeds |= {seat.slot: seat.seed for seat in step.seats}
+        self.tables |= {(slot, index): page for slot, index, page in step.new_pages}
+        rows = list(zip(step.slots, step.positions, step.tokens, strict=True))
+        assert len({self.cell(slot, position) for slot, position, _ in rows}) == len(rows)
+        prefixes = []
+        for slot, position, token in rows:
+            before = self.cells[self.cell(slot, position - 1)][0] if position else ()
+            prefixes.append((*before, token))
+            self.cells[self.cell(slot, position)] = (prefixes[-1], self.version)
+        for (slot, position, _), prefix in zip(rows, prefixes, strict=True):
+            for earlier in range(position + 1):
+                stored, version = self.cells[self.cell(slot, earlier)]
+                assert stored == prefix[: earlier + 1]
+                assert version == self.version or self.seeds[slot] in self.may_be_stale
+        for source, target in step.page_copies:
+            self.cells |= {(target, i): self.cells.get((source, i)) for i in range(PAGE)}
+        outputs = list(zip(step.output_sources, step.forced, strict=True))
+        tokens = [f if f >= 0 else next_token(prefixes[row], self.seeds[step.slots[row]]) for row, f in outputs]
+        logprobs = [-float(len(prefixes[row])) for row, _ in outputs]
+        self.collect(self.scheduler.accept(Drawn(tokens, logprobs), self.version))
+        return step
+
+    def cell(self, slot, position):
+        return self.tables[slot, position // PAGE], position % PAGE
+
+    def drain(self):
+        while self.scheduler.has_work:
+            self.step()
+        assert self.scheduler.pool.available == self.limits.pages
+        for sample_id, result in self.results.items():
+            prompt, params = self.requests[sample_id]
+            for index, token in enumerate(result.token_ids):
+                assert token == next_token((*prompt, *result.token_ids[:index]), sample_id)
+            room = min(params.max_tokens, self.limits.max_model_len - len(prompt))
+            ends = {"stop": result.token_ids[-1:] == [STOP], "length": len(result.token_ids) == room, "abort": True}
+            assert ends[result.finish_reason]
+            if params.prompt_logprobs and params.n == 1 and result.token_ids:
+                assert result.prompt_logprobs == [None, *range(-1, -len(prompt), -1)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_order_of_events_gives_every_sample_its_own_tokens(seed):
+    rng = random.Random(seed)
+    for _ in range(30):
+        running = rng.randint(1, 8)
+        run = Simulation(rng.choice([7, 12, 40]), running, running + rng.choice([0, 3, 30]))
+        stem = [rng.randrange(3) for _ in range(20)]
+        for _ in range(80):
+            event = rng.random()
+            if event < 0.2:
+                prompt = stem[: rng.randint(1, 20)] + [rng.randrange(2)] * rng.randrange(3)
+                run.submit(prompt, n=rng.randint(1, 4), max_tokens=rng.randint(1, 25), prompt_logprobs=event < 0.03)
+            elif event < 0.24:
+                run.collect(run.scheduler.end([rng.randrange(len(run.requests) + 1)], "abort"))
+            elif event < 0.28:
+                run.sync(keep=event < 0.26)
+            elif run.scheduler.has_work:
+                run.step()
+        run.drain()
+
+
+@pytest.mark.parametrize("length", [1, 4, 5, 6, 23, 33])
+@pytest.mark.parametrize("separately", [False, True])
+def test_a_group_computes_and_stores_its_prompt_once(length, separately):
+    run = Simulation()
+    for _ in range(8 if separately else 1):
+        run.submit(list(range(length)), n=1 if separately else 8, max_tokens=4, ignore_eos=True)
+    while len(run.scheduler.running) < 8:
+        run.step()
+    assert run.limits.pages - run.scheduler.pool.available == (length - 1) // PAGE + 8
+    run.drain()
+    assert run.scheduler.counters.computed_tokens == length - 1 + 8 * 4
+
+
+def test_rows_of_equal_prompts_are_adjacent_however_they_arrived():
+    run = Simulation(step_tokens=64)
+    for index in range(6):
+        run.submit([index % 2] * 9, max_tokens=3, ignore_eos=True)
+    run.step()
+    first_pages = [run.tables[slot, 0] for slot in run.step().slots]
+    assert first_pages == [first_pages[0]] * 3 + [first_pages[-1]] * 3

@@ -1,0 +1,279 @@
+"""A sync is a transaction."""
+
+import math
+
+import psutil
+import pytest
+import torch
+from support import (
+    PROMPTS,
+    advance,
+    assert_serves,
+    bits,
+    gaps,
+    generating,
+    ranks_under,
+    saved,
+    tiny_model,
+    train_step,
+)
+
+from rollout import Engine, InvalidRequest, InvalidState, SamplingParams, SyncError
+from rollout.weights import links
+from trainer_bridge import RolloutClient
+
+each_transport = pytest.mark.parametrize("transport", ["ipc", "broadcast", "http"])
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+KEY = "model.layers.1.self_attn.k_proj.weight"
+WIDE = {"vocab_size": 150_001, "hidden_size": 64}  # its embedding takes more buckets than a link has
+
+
+@each_transport
+def test_pushing_b_then_a_gives_each_exactly(either, model, other, transport):
+    before = assert_serves(either, model)
+    report = either.update_weights(other.state_dict(), transport=transport)
+    assert (report.version, report.transport, report.staged, report.verified) == (1, transport, True, True)
+    assert report.bytes == 4 * other.num_parameters() and report.seconds > 0 and report.stall_seconds == 0
+    assert_serves(either, other)
+    either.update_weights(model.named_parameters(), transport=transport, version=0)
+    assert bits(assert_serves(either, model)) == bits(before)
+
+
+def test_a_repeated_version_does_not_revive_the_prefix_cache(engine, model, other):
+    assert_serves(engine, model)
+    assert engine.update_weights(other, version=0, in_flight="keep").version == 0
+    assert_serves(engine, other)
+    assert [engine.update_weights(other, version=version).version for version in (-5, None)] == [-5, -4]
+
+
+def spoiled(weights):
+    nan, wrong = weights[KEY].clone(), weights[HEAD] + 1
+    nan[-1, -1] = math.nan
+    pairs = list(weights.items())
+    return {
+        "Unknown tensors: model.extra": [*pairs, ("model.extra", nan)],
+        f"Missing tensors: {NORM}": [pair for pair in pairs if pair[0] != NORM],
+        f"Repeated.*: {KEY}": [*pairs, (KEY, weights[KEY])],
+        rf"Misshapen tensors: {KEY} \(got \[48, 24\], expected \[24, 48\]": list((weights | {KEY: nan.T}).items()),
+        f"{KEY} has values that are NaN": list((weights | {KEY: nan}).items()),
+        f"{HEAD} and {EMBEDDING} are tied": list((weights | {HEAD: wrong}).items()),
+        f"{NORM} has dtype int64": list((weights | {NORM: weights[NORM].long()}).items()),
+        f"{NORM} holds no dense values": list((weights | {NORM: weights[NORM].to("meta")}).items()),
+        "pairs": list(weights.values()),
+    }
+
+
+@each_transport
+@pytest.mark.parametrize("known_up_front", [list, iter])
+def test_a_refused_sync_names_the_tensor_and_leaves_the_old_version(client, model, other, transport, known_up_front):
+    for named, pairs in spoiled(other.state_dict()).items():
+        with pytest.raises(SyncError, match=named):
+            client.update_weights(known_up_front(pairs), transport=transport)
+        assert assert_serves(client, model)[0].weight_versions[0] == 0
+    assert client.update_weights(other, transport=transport).version == 1
+    assert_serves(client, other)
+
+
+def test_all_wrong_names_are_listed_at_once(engine, other):
+    with pytest.raises(SyncError, match=r"Unknown tensors: policy.model.embed.* and 13 more. Missing.* and 12 more"):
+        engine.update_weights({f"policy.{name}": tensor for name, tensor in other.state_dict().items()})
+
+
+def test_a_sync_piece_by_piece_serves_the_old_version_until_it_commits(either, model, other):
+    scratch = torch.empty(20_000)
+    with either.sync(version=7) as sync:
+        for name, tensor in other.state_dict().items():
+            sync.put(name, scratch[: tensor.numel()].view(tensor.shape).copy_(tensor))
+        assert_serves(either, model)
+    assert sync.report.version == 7 and assert_serves(either, other)[0].weight_versions[0] == 7
+    with pytest.raises(InvalidState, match="inside its `with` block"):
+        sync.put(NORM, scratch[:48])
+
+
+def test_an_exception_aborts_a_sync_even_if_it_is_swallowed(either, model, other):
+    with pytest.raises(KeyError), either.sync() as sync:
+        sync.put_all(other)
+        raise KeyError
+    with pytest.raises(SyncError, match="aborted: Unknown"), either.sync() as sync:
+        sync.put_all(other)
+        with pytest.raises(SyncError):
+            sync.put("nonsense", torch.ones(1))
+    assert_serves(either, model)
+
+
+@each_transport
+def test_single_tensors_change_nothing_else(either, model, other, transport):
+    either.update_weights(other)
+    either.update_weights(model)  # the staged copy now holds other values everywhere
+    for name in (KEY, HEAD, NORM, EMBEDDING):
+        model.state_dict()[name].mul_(1.5)
+        either.update_weights_from_tensor([(name, model.state_dict()[name])], transport=transport)
+        assert_serves(either, model)
+    assert either.status().version == 6
+
+
+def test_a_bad_folder_is_refused(either, model, other, tmp_path):
+    whole = (saved(other, tmp_path / "cut") / "model.safetensors").read_bytes()
+    (tmp_path / "cut" / "model.safetensors").write_bytes(whole[:-100])
+    saved(tiny_model(num_hidden_layers=1), tmp_path / "shallow")
+    for folder, named in [
+        ("absent", "not a folder"),
+        (".", "no safetensors"),
+        ("cut", "cannot be read"),
+        ("shallow", "Missing"),
+    ]:
+        with pytest.raises(SyncError, match=named):
+            either.update_weights_from_disk(tmp_path / folder)
+    assert_serves(either, model)
+
+
+@pytest.mark.parametrize("setting", [{"in_flight": "later"}, {"transport": "pigeon"}, {"version": "v1"}], ids=str)
+def test_a_bad_setting_is_named(either, model, setting):
+    with pytest.raises(InvalidRequest, match=next(iter(setting))):
+        either.update_weights(model, **setting)
+
+
+@each_transport
+def test_bytes_changed_on_the_way_are_caught(client, model, other, transport, monkeypatch):
+    send = links.Link.send
+
+    def corrupt(link, put):
+        link.buckets[put.slot, 8] ^= 1
+        return send(link, put)
+
+    monkeypatch.setattr(links.Link, "send", corrupt)
+    with pytest.raises(SyncError, match=f"Checksums differ.*{EMBEDDING}"):
+        client.update_weights(other, transport=transport)
+    assert_serves(client, model)
+
+
+def test_auto_falls_back_when_memory_cannot_be_shared(server, other, monkeypatch):
+    def elsewhere(ring):
+        ring.name = "a-ring-on-another-host"
+        return map_ring(ring)
+
+    map_ring = links.map_ring
+    monkeypatch.setattr(links, "map_ring", elsewhere)
+    with RolloutClient(server.url) as remote:
+        with pytest.raises(SyncError, match="on this host"):
+            remote.update_weights(other, transport="ipc")
+        assert remote.update_weights(other).transport == "broadcast"
+        assert_serves(remote, other)
+
+
+def test_two_trainers_take_turns_and_cannot_interleave(server, client, model, other):
+    with RolloutClient(server.url) as second:
+        with client.sync() as sync:
+            sync.put_all(model)
+            with pytest.raises(InvalidState, match="Another sync"):
+                second.update_weights(other)
+        for transport in ("ipc", "broadcast") * 2:
+            for trainer, weights in ((second, other), (client, model)):
+                trainer.update_weights(weights, transport=transport)
+                assert_serves(client, weights)
+
+
+@each_transport
+def test_a_sync_under_load_loses_nothing_and_each_token_is_true_to_its_version(client, model, transport):
+    models = [model, *(tiny_model(seed=seed) for seed in (1, 2, 3))]
+    with generating(client) as future:
+        for weights in models[1:]:
+            assert client.update_weights(weights, transport=transport).stall_seconds >= 0
+    for sample in future.result():
+        versions = torch.tensor(sample.weight_versions)
+        assert sample.weight_versions == sorted(sample.weight_versions)
+        assert set(sample.weight_versions) == {0, 1, 2, 3}, "each must advance between rebuilds"
+        for version, weights in enumerate(models):
+            assert gaps(weights, sample)[versions == version].max() < 1e-3
+
+
+def test_keep_goes_on_from_the_old_kv_and_hides_it_from_new_requests(engine, model, other):
+    with generating(engine, PROMPTS[1:2]) as future:
+        engine.update_weights(other, in_flight="keep")
+        advance(engine, 200)
+        engine.pause()
+        engine.abort()
+        engine.resume()
+    sample = future.result()[0]
+    ids, old = torch.tensor([sample.prompt_ids + sample.token_ids]), sample.weight_versions.count(0)
+    split = len(sample.prompt_ids) + old - 1
+    logits = other(ids[:, split:-1], past_key_values=model(ids[:, :split]).past_key_values).logits[0]
+    truth = logits.log_softmax(-1)[range(len(logits)), sample.token_ids[old:]]
+    assert sample.logprobs[old:] == pytest.approx(truth.tolist(), abs=1e-3) and len(truth) > 32
+    assert_serves(engine, other, prompts=[ids[0].tolist()])
+
+
+def test_wait_finishes_earlier_samples_on_the_old_version(engine, model, other):
+    with generating(engine, PROMPTS[:1], SamplingParams(n=2, max_tokens=1500, ignore_eos=True)) as future:
+        engine.update_weights(other, in_flight="wait")
+        assert engine.status().running == 0
+        samples = future.result()
+    assert [(s.finish_reason, set(s.weight_versions)) for s in samples] == [("length", {0})] * 2
+    assert_serves(engine, other)
+
+
+def test_abort_returns_what_the_old_version_drew(engine, model, other):
+    with generating(engine) as future:
+        engine.update_weights(other, in_flight="abort")
+        samples = future.result()
+    for sample in samples:
+        assert (sample.finish_reason, set(sample.weight_versions)) == ("abort", {0}) and gaps(
+            model, sample
+        ).max() < 1e-3
+
+
+def test_without_staging_a_sync_halts_generation_and_a_failure_refuses_it(tmp_path):
+    model, other = tiny_model(**WIDE), tiny_model(seed=1, **WIDE)
+    with Engine(saved(model, tmp_path), device="cpu", staging=False) as engine:
+        with pytest.raises(SyncError, match="Unknown"):
+            engine.update_weights({"nonsense": torch.ones(1)})
+        with generating(engine, PROMPTS[:1]) as future:
+            for transport, weights in (("ipc", other), ("broadcast", model), ("http", other)):
+                report = engine.update_weights(weights, transport=transport)
+                assert not report.staged and report.stall_seconds > 0
+            with pytest.raises(KeyError), engine.sync() as sync:
+                sync.put(EMBEDDING, model.state_dict()[EMBEDDING])
+                with pytest.raises(InvalidState, match="never return"):
+                    engine.generate(PROMPTS)
+                raise KeyError
+            sample = future.result()[0]
+        assert sample.finish_reason == "error" and "sync" in sample.error
+        for version, weights in enumerate([model, other, model, other]):
+            assert gaps(weights, sample)[torch.tensor(sample.weight_versions) == version].max() < 1e-3
+        with pytest.raises(InvalidState, match="complete sync"):
+            engine.generate(PROMPTS)
+        with pytest.raises(InvalidState, match="complete sync"):
+            engine.update_weights_from_tensor({NORM: torch.ones(64)})
+        engine.update_weights(model)
+        assert_serves(engine, model)
+
+
+def test_rounding_is_refused_unless_the_dtype_was_chosen(tmp_path):
+    trainer = tiny_model()
+    trainer.load_state_dict(tiny_model().bfloat16().state_dict())
+    folder = saved(tiny_model().bfloat16(), tmp_path / "start")
+    with Engine(folder, device="cpu") as engine:
+        engine.update_weights(trainer)  # float32, but nothing is lost yet
+        train_step(trainer, assert_serves(engine, trainer), rate=1e-5)
+        with pytest.raises(SyncError, match=r"rounded to bfloat16.*dtype='float32'.*dtype='bfloat16'"):
+            engine.update_weights(trainer)
+        with pytest.raises(SyncError, match="rounded"):
+            engine.update_weights_from_disk(saved(trainer, tmp_path / "step"))
+    with Engine(folder, device="cpu", dtype="bfloat16") as engine:
+        train_step(trainer, assert_serves(engine, trainer, tolerance=0.1), rate=1e-2)
+        assert engine.update_weights(trainer).bytes == 2 * trainer.num_parameters()
+        trainer.load_state_dict({name: tensor.bfloat16() for name, tensor in trainer.state_dict().items()})
+        assert_serves(engine, trainer)
+
+
+@each_transport
+def test_memory_and_descriptors_stay_flat_over_a_thousand_syncs(server, client, model, transport):
+    processes, weights = [psutil.Process(), psutil.Process(server.pid), *ranks_under(server.pid)], model.state_dict()
+
+    def usage_after(syncs):
+        for _ in range(syncs):
+            client.update_weights(weights, transport=transport)
+        return [(process.num_fds(), process.num_threads(), process.memory_info().rss) for process in processes]
+
+    for before, after in zip(usage_after(50), usage_after(1000), strict=True):
+        assert after[0] <= before[0] + 3 and after[1] <= before[1] + 1 and after[2] < before[2] + 8e6
