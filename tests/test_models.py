@@ -70,6 +70,7 @@ def test_ranks_match_transformers(ranks, tmp_path):
         assert bits(engine.generate(PROMPTS[:1], params)) == bits(engine.generate(PROMPTS, params)[:1])
 
 
+@pytest.mark.slow
 def test_smollm2_matches_transformers(tmp_path):
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),

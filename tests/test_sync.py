@@ -266,6 +266,7 @@ def test_rounding_is_refused_unless_the_dtype_was_chosen(tmp_path):
         assert_serves(engine, trainer)
 
 
+@pytest.mark.slow
 @each_transport
 def test_memory_and_descriptors_stay_flat_over_a_thousand_syncs(server, client, model, transport):
     processes, weights = [psutil.Process(), psutil.Process(server.pid), *ranks_under(server.pid)], model.state_dict()

@@ -91,7 +91,9 @@ def test_launch_reports_why_an_engine_cannot_start(tmp_path):
         RolloutClient.launch(tmp_path)
 
 
-@pytest.mark.parametrize("transport", ["ipc", "broadcast", "http"])
+@pytest.mark.parametrize(
+    "transport", ["ipc", *(pytest.param(t, marks=pytest.mark.slow) for t in ("broadcast", "http"))]
+)
 def test_a_killed_or_frozen_trainer_leaves_the_old_version_and_the_next_succeeds(
     server, client, model, other, transport
 ):

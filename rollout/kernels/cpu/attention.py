@@ -24,6 +24,7 @@ from rollout.kernels.cpu.simd import (
     maximum,
     splat,
     store,
+    word_pointer,
 )
 from rollout.kernels.cpu.tape import share_of
 from rollout.kernels.cpu.target import LANES, PANEL, TILE_ROWS
@@ -31,6 +32,9 @@ from rollout.kernels.cpu.tile import tile
 from rollout.kernels.interface import PAGE_TOKENS
 
 BLOCK_QUERIES = 48  # queries (rows × heads of a KV head) whose scores are held at once
+SHARES_A_THREAD = 4
+_ROW_COST = 128  # what a row costs beside its positions, in positions
+_PAGE, _START, _FILLED, _FIRST_ROW, _STOP_ROW, _RUN_FIELDS = range(6)
 
 
 def head_values(size: int) -> int:
@@ -39,7 +43,7 @@ def head_values(size: int) -> int:
 
 
 def scratch_values(group: int, size: int, context: int) -> int:
-    return max(BLOCK_QUERIES, group) * (2 * (size + PANEL) + context + PAGE_TOKENS + 2 * LANES)
+    return max(BLOCK_QUERIES, group) * (2 * (size + PANEL) + 2 * (context + PAGE_TOKENS + LANES))
 
 
 _head_values = helper(head_values)
@@ -140,6 +144,43 @@ def _product(
             ahead += depth * step
 
 
+@helper
+def _list_runs(positions: Ints, slots: Ints, page_table: Ints, stride: int, rows: int, window: int, runs: Ints) -> int:
+    """Notes, in order of position, each page with the run of rows that see it. Returns how many there are."""
+    first_page, stop_page, count = stride, 0, 0
+    for row in range(rows):
+        first_page = min(first_page, _oldest_visible(positions[row], window) // PAGE_TOKENS)
+        stop_page = max(stop_page, positions[row] // PAGE_TOKENS + 1)
+    for index in range(first_page, stop_page):
+        start, last_page = index * PAGE_TOKENS, -1
+        for row in range(rows):
+            visible = start <= positions[row] and _oldest_visible(positions[row], window) < start + PAGE_TOKENS
+            page = page_table[slots[row] * stride + index] if visible else -1
+            if visible:
+                count += page != last_page
+                run = runs + (count - 1) * _RUN_FIELDS
+                if page != last_page:
+                    run[_PAGE], run[_START], run[_FIRST_ROW], run[_FILLED] = page, start, row, 0
+                run[_STOP_ROW], run[_FILLED] = row + 1, max(run[_FILLED], min(PAGE_TOKENS, positions[row] + 1 - start))
+            last_page = page
+    return count
+
+
+@helper
+def _cut(positions: Ints, rows: int, kv_heads: int, part: int, parts: int) -> int:
+    """Where a part starts among all (KV head, row) pairs, if the parts are to cost about the same."""
+    total = 0
+    for row in range(rows):
+        total += positions[row] + _ROW_COST
+    head, cost = divmod(total * kv_heads * part // parts, total)
+    row = 0
+    while 2 * cost > positions[row] + _ROW_COST:
+        cost, row = cost - positions[row] - _ROW_COST, row + 1
+        if row == rows:
+            break
+    return head * rows + row
+
+
 def attend(
     share: int,
     shares: int,
@@ -160,57 +201,62 @@ def attend(
     out_stride: int,
 ) -> None:
     rows, group, per_head = count[0], query_heads // kv_heads, _head_values(size)
-    padded = per_head // PAGE_TOKENS - size
-    block_rows = max(1, BLOCK_QUERIES // group)
-    if rows * kv_heads < block_rows * shares:  # a small batch: smaller blocks keep more threads busy
-        block_rows = min(block_rows, max(TILE_ROWS // group, rows * kv_heads // shares, 1))
-    blocks = (rows + block_rows - 1) // block_rows
-    for unit in range(share, blocks * kv_heads, shares):
-        head, first = unit % kv_heads, unit // kv_heads * block_rows
-        stop = min(rows, first + block_rows)
-        queries, first_page, stop_page = (stop - first) * group, table_stride, 0
-        for row in range(first, stop):
-            first_page = min(first_page, _oldest_visible(positions[row], window) // PAGE_TOKENS)
-            stop_page = max(stop_page, positions[row] // PAGE_TOKENS + 1)
-        stride = stop_page * PAGE_TOKENS + LANES
+    padded, block_rows = per_head // PAGE_TOKENS - size, max(1, BLOCK_QUERIES // group)
+    span = 1 if rows * kv_heads >= 2 * block_rows * shares else SHARES_A_THREAD  # each cut reads some pages twice
+    if share % span:
+        return
+    pair, stop_pair = (
+        _cut(positions, rows, kv_heads, share, shares),
+        _cut(positions, rows, kv_heads, share + span, shares),
+    )
+    while pair < stop_pair:
+        head, first = divmod(pair, rows)
+        stop, longest = first, 0
+        while stop < min(rows, first + block_rows, first + stop_pair - pair):
+            if page_table[slots[stop] * table_stride] != page_table[slots[first] * table_stride] and stop > first + 3:
+                break  # so that the next group is not cut in two
+            stop, longest = stop + 1, max(longest, positions[stop])
+        pair += stop - first
+
+        queries, stride = (stop - first) * group, (longest // PAGE_TOKENS + 1) * PAGE_TOKENS + LANES
         scaled, mixed, scores = scratch, scratch + queries * padded, scratch + 2 * queries * padded
-        totals = scores + queries * stride
+        totals, runs = scores + queries * stride, word_pointer(scores + queries * (stride + 1))
+        run_count = _list_runs(positions + first, slots + first, page_table, table_stride, stop - first, window, runs)
+        for row in range(stop - first):
+            for member in range(group):
+                x, query = qkv + ((first + row) * qkv_stride + (head * group + member) * size), row * group + member
+                for i in range(0, padded, LANES):
+                    store(scaled + (query * padded + i), LANES, load(x + i, size - i) * (1 / math.sqrt(size)))
+                    store(mixed + (query * padded + i), LANES, splat(0))
 
+        keys = cache + head * per_head
+        values, page_stride = keys + size * PAGE_TOKENS, kv_heads * per_head
+        for index in range(run_count):
+            run, is_last = runs + index * _RUN_FIELDS, index == run_count - 1
+            query, height = run[_FIRST_ROW] * group, (run[_STOP_ROW] - run[_FIRST_ROW]) * group
+            ahead = values + runs[_PAGE] * page_stride if is_last else keys + run[_RUN_FIELDS + _PAGE] * page_stride
+            x, page, y = (
+                scaled + query * padded,
+                keys + run[_PAGE] * page_stride,
+                scores + (query * stride + run[_START]),
+            )
+            _product(height, x, padded, page, PAGE_TOKENS, size, y, stride, 0, address(ahead))
         for query in range(queries):
-            x = qkv + ((first + query // group) * qkv_stride + (head * group + query % group) * size)
-            for i in range(0, padded, LANES):
-                store(scaled + (query * padded + i), LANES, load(x + i, size - i) * (1 / math.sqrt(size)))
-                store(mixed + (query * padded + i), LANES, splat(0))
+            position = positions[first + query // group]
+            totals[query] = _exponentiate(scores + query * stride, _oldest_visible(position, window), position)
+        for index in range(run_count):
+            run, following = runs + index * _RUN_FIELDS, runs + min(index + 1, run_count - 1) * _RUN_FIELDS
+            query, height = run[_FIRST_ROW] * group, (run[_STOP_ROW] - run[_FIRST_ROW]) * group
+            x, page, y = (
+                scores + (query * stride + run[_START]),
+                values + run[_PAGE] * page_stride,
+                mixed + query * padded,
+            )
+            ahead = values + following[_PAGE] * page_stride
+            _product(height, x, stride, page, padded, run[_FILLED], y, padded, 1, address(ahead))
 
-        for reading_values in range(2):
-            for index in range(first_page, stop_page):
-                start, row = index * PAGE_TOKENS, first
-                while row < stop:
-                    run, page, filled = row, -1, 0
-                    while row < stop:  # the run of rows that see the same page here
-                        position = positions[row]
-                        visible = start <= position and _oldest_visible(position, window) < start + PAGE_TOKENS
-                        own_page = page_table[slots[row] * table_stride + index] if visible else -1
-                        if row > run and own_page != page:
-                            break
-                        page, filled, row = own_page, max(filled, position + 1 - start), row + 1
-                    if page < 0:
-                        continue
-                    query, height = (run - first) * group, (row - run) * group
-                    keys = cache + (page * kv_heads + head) * per_head
-                    values, weights = keys + size * PAGE_TOKENS, scores + (query * stride + start)
-                    if reading_values:
-                        depth, sums = min(filled, PAGE_TOKENS), mixed + query * padded
-                        _product(height, weights, stride, values, padded, depth, sums, padded, 1, address(values))
-                    else:
-                        x = scaled + query * padded
-                        _product(height, x, padded, keys, PAGE_TOKENS, size, weights, stride, 0, address(values))
-            if not reading_values:
-                for query in range(queries):
-                    position = positions[first + query // group]
-                    totals[query] = _exponentiate(scores + query * stride, _oldest_visible(position, window), position)
-
-        for query in range(queries):
-            x = out + ((first + query // group) * out_stride + (head * group + query % group) * size)
-            for i in range(0, size, LANES):
-                store(x + i, size - i, load(mixed + (query * padded + i), LANES) / totals[query])
+        for row in range(stop - first):
+            for member in range(group):
+                y, query = out + ((first + row) * out_stride + (head * group + member) * size), row * group + member
+                for i in range(0, size, LANES):
+                    store(y + i, size - i, load(mixed + (query * padded + i), LANES) / totals[query])

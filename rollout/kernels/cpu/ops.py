@@ -116,7 +116,7 @@ class CpuOps(Ops):
         context = batch.page_table.shape[1] * PAGE_TOKENS
         self._threads.reserve_scratch(attention.scratch_values(heads.query // heads.kv, heads.size, context))
         operands = _paging(batch, heads, cache, qkv)
-        self._launch(attention.attend, *operands, window, out, out.stride(0), shares_a_thread=4)
+        self._launch(attention.attend, *operands, window, out, out.stride(0), shares_a_thread=attention.SHARES_A_THREAD)
 
     def sample(
         self, rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor

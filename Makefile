@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The version that the tests run on. The package itself takes any from 2.11.
+TORCH ?= torch==2.13.0
+
+export HF_HUB_DISABLE_TELEMETRY = 1
+
+.PHONY: demo test test-slow lint bench compare
+
+demo: $(VENV)/.installed
+	$(BIN)/rollout demo
+
+test: lint
+	$(BIN)/pytest -q
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m slow
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: $(VENV)/.installed
+	$(BIN)/rollout bench
+
+compare: $(VENV)/.installed .venv-vllm/.installed
+	$(BIN)/python benchmarks/compare.py .venv-vllm/bin/python
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q '$(TORCH)' -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv-vllm/.installed:
+	benchmarks/install-vllm $(@D)
+	touch $@
