@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-slow lint bench compare
+.PHONY: demo test test-slow lint bench compare gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/rollout demo
@@ -28,6 +28,10 @@ bench: $(VENV)/.installed
 
 compare: $(VENV)/.installed .venv-vllm/.installed
 	$(BIN)/python benchmarks/compare.py .venv-vllm/bin/python
+
+# With the Python that is already there: it installs and downloads nothing.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(FLAGS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -6,6 +6,10 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
 from hypothesis import settings
 from support import saved, serving, tiny_model
 
@@ -15,6 +19,16 @@ from trainer_bridge import RolloutClient
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -34,14 +48,14 @@ def other():
 
 
 @pytest.fixture(scope="session")
-def shared_engine(tiny_folder):
-    with Engine(tiny_folder, device="cpu") as engine:
+def shared_engine(tiny_folder, device):
+    with Engine(tiny_folder, device=device, deterministic=True) as engine:
         yield engine
 
 
 @pytest.fixture(scope="session")
-def server(tiny_folder):
-    with serving(tiny_folder, "--device", "cpu", "--timeout", 4) as process:
+def server(tiny_folder, device):
+    with serving(tiny_folder, "--device", device, "--deterministic", "--timeout", 4) as process:
         yield process
 
 
@@ -66,5 +80,5 @@ def client(server, model):
 
 
 @pytest.fixture(params=["engine", "client"])
-def either(request):
+def either(request, device):
     return request.getfixturevalue(request.param)

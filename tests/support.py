@@ -6,7 +6,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import torch
@@ -17,7 +16,8 @@ from rollout import SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, EOS = 211, 2
-ROLLOUT = str(Path(sys.executable).with_name("rollout"))
+ROLLOUT = [sys.executable, "-m", "rollout"]
+TRITON_DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 PROMPTS = [[5, 6, 7], [(7 * i + 3) % VOCAB for i in range(75)], [9] * 33]
 LONG = SamplingParams(n=3, max_tokens=4000, ignore_eos=True, seed=1)
 
@@ -136,7 +136,7 @@ def running(*command, **settings):
 @contextmanager
 def serving(model, *flags, **settings):
     """A real `rollout serve`, with `url` set on its process."""
-    with running(ROLLOUT, "serve", model, "--port", 0, *flags, stderr=subprocess.PIPE, **settings) as process:
+    with running(*ROLLOUT, "serve", model, "--port", 0, *flags, stderr=subprocess.PIPE, **settings) as process:
         process.log = []
         for line in process.stderr:
             process.log.append(line)

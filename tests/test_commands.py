@@ -23,7 +23,7 @@ def output_of(*command, **settings):
 
 @pytest.mark.slow
 def test_bench_reports_generation_syncs_and_the_roofline(tiny_folder):
-    results = json.loads(output_of(ROLLOUT, "bench", tiny_folder, "--workload", "tail", "--json"))
+    results = json.loads(output_of(*ROLLOUT, "bench", tiny_folder, "--workload", "tail", "--json"))
     assert 0 < results["tokens_per_second"]["tail"] < results["roofline_tokens_per_second"]["tail"]
     assert results["sync_seconds"].keys() == {"plain copy", "ipc", "broadcast", "http"}
 
@@ -31,7 +31,7 @@ def test_bench_reports_generation_syncs_and_the_roofline(tiny_folder):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_demo_learns(tmp_path):
-    printed = output_of(ROLLOUT, "demo", cwd=tmp_path)
+    printed = output_of(*ROLLOUT, "demo", cwd=tmp_path)
     first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", printed).groups())
     assert first < 0.4 and last >= 0.8
     assert max(map(float, re.findall(r"\d\.\de-\d\d", printed))) < 1e-3
@@ -50,9 +50,9 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tiny_folder, model,
     # Borrows the dependencies. Python follows no further .pth files from there, so the checkout stays out of reach.
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(support, "ROLLOUT", folder / "bin/rollout")
+    monkeypatch.setattr(support, "ROLLOUT", [folder / "bin/rollout"])
     assert str(folder) in output_of(folder / "bin/python", "-c", "import rollout; print(rollout.__file__)")
-    assert "Reward went" in output_of(support.ROLLOUT, "demo", "--steps", 1)
+    assert "Reward went" in output_of(*support.ROLLOUT, "demo", "--steps", 1)
     with serving(tiny_folder, "--device", "cpu") as server, RolloutClient(server.url) as client:
         assert_serves(client, model)
 
@@ -61,3 +61,10 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tiny_folder, model,
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_an_example_runs(example):
     assert "version" in output_of(sys.executable, example, env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_gpu_check_rehearses():
+    table = output_of(sys.executable, ROOT / "benchmarks/gpu_check.py", "--rehearse", "--only", "8B", "engine")
+    assert all(word in table for word in ("roofline", "transformers", "wake", "passed"))

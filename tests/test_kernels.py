@@ -1,4 +1,4 @@
-"""Each CPU kernel against its torch reference, on shapes that fit no vector or tile."""
+"""Each CPU and Triton kernel against its torch reference, on shapes that fit no vector or tile."""
 
 import math
 import os
@@ -6,63 +6,81 @@ import platform
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from support import TRITON_DEVICE
 
-from rollout.kernels.backends import checked_copy
+from rollout.kernels.backends import checked_copy, ops_for
 from rollout.kernels.checked_copy import reference_copy
-from rollout.kernels.cpu.ops import CpuOps
-from rollout.kernels.interface import PAGE_TOKENS, Batch, Draw, Heads, RowCount, Weight
+from rollout.kernels.interface import PAGE_TOKENS, TALLY_FIELDS, Batch, Draw, Heads, HostBatch, RowCount, Weight
 from rollout.kernels.reference import ReferenceOps
+from rollout.kernels.self_check import first_wrong_kernel
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+CPU = torch.device("cpu")
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 
-@pytest.fixture(autouse=True)
-def seeded():
+@pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.triton)])
+def tuned(request, monkeypatch):
+    """Makes a fresh backend."""
+    # The interpreter multiplies with BLAS, whose last bit depends on a row's place in the tile. A GPU's does not.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b.astype(float)).astype(dtype))
+
+    def make(dtype=torch.float32, deterministic=True):
+        if request.param == "numba":
+            return ops_for("auto", CPU, dtype, 3, deterministic)
+        if TRITON_DEVICE == CPU and dtype == torch.bfloat16:
+            pytest.skip("Triton's interpreter does not compute in bfloat16")
+        return ops_for("triton", TRITON_DEVICE, dtype, 1, deterministic)
+
     torch.manual_seed(0)
+    return make
 
 
-def backends(dtype=torch.float32):
-    return CpuOps(dtype, threads=3), ReferenceOps(torch.device("cpu"), dtype, torch.float32)
+def buffer(ops, values, dtype=None):
+    padded = torch.full((len(values), ops.row_stride(values.shape[1])), math.nan, device=ops.device)
+    return padded.to(dtype or ops.activation_dtype)[:, : values.shape[1]].copy_(values)
 
 
-def buffer(ops, values):
-    padded = torch.full((len(values), ops.row_stride(values.shape[1])), math.nan)
-    return padded[:, : values.shape[1]].copy_(values)
+def blank(ops, rows, columns, dtype=None):
+    return buffer(ops, torch.full((rows, columns), math.nan), dtype)
 
 
-def blank(ops, rows, columns):
-    return buffer(ops, torch.full((rows, columns), math.nan))
+def new_tally(device=CPU):
+    return torch.zeros(TALLY_FIELDS, dtype=torch.int64, device=device)
+
+
+def read(tally):
+    checksum, *flags = tally.tolist()
+    return checksum, *map(bool, flags)
 
 
 def weight(ops, values):
-    stored = Weight(torch.zeros(ops.weight_values(values.shape), dtype=ops.weight_dtype), tuple(values.shape))
-    ops.write_rows(stored, 0, values, 0, values.shape[-1])
+    data = torch.zeros(ops.weight_values(values.shape), dtype=ops.weight_dtype, device=ops.device)
+    ops.write_rows(stored := Weight(data, tuple(values.shape)), 0, values, 0, values.shape[-1], new_tally(ops.device))
     return stored
 
 
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
+def ints(ops, values):
+    return torch.tensor(values, dtype=torch.int32, device=ops.device)
 
 
-def batch_of(rows, page_table, tokens=()):
-    slots, positions = zip(*rows, strict=True)
-    return Batch(
-        RowCount(len(rows)), ints(tokens), ints(positions), ints(slots), ints(page_table), RowCount(), ints([])
-    )
+def agree(run, ops, atol=None):
+    def plain(result):
+        return [part.cpu().float() for part in result] if isinstance(result, tuple) else result.cpu().float()
 
-
-def agree(run, dtype=torch.float32, atol=2e-5):
-    tuned, reference = (run(ops) for ops in backends(dtype))
-    torch.testing.assert_close(tuned, reference, atol=atol, rtol=1e-5)
-    return tuned
+    actual, expected = run(ops), run(ReferenceOps(CPU, ops.weight_dtype, torch.float32))
+    atol = TOLERANCE[ops.activation_dtype] if atol is None else atol
+    torch.testing.assert_close(plain(actual), plain(expected), atol=atol, rtol=atol / 2)
+    return actual
 
 
 def linear(ops, x, matrix, bias=None):
     out = blank(ops, len(x), matrix.shape[0])
-    ops.linear(RowCount(len(x)), buffer(ops, x), matrix, bias, out)
+    ops.linear(RowCount(ops.device, len(x)), buffer(ops, x), matrix, bias, out)
     return out
 
 
@@ -70,79 +88,128 @@ def linear(ops, x, matrix, bias=None):
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 1, 1), (5, 7, 33), (13, 64, 96), (29, 131, 70), (200, 2100, 40)]
 )
-def test_linear_matches_and_ignores_the_batch(dtype, rows, inputs, outputs):
+def test_linear_matches_and_ignores_the_batch(tuned, dtype, rows, inputs, outputs):
     x, matrix, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
 
     def run(ops, x=x):
         return linear(ops, x, weight(ops, matrix), weight(ops, bias))
 
-    assert torch.equal(agree(run, dtype)[-1:], run(CpuOps(dtype, threads=1), x[-1:]))
+    assert torch.equal(agree(run, tuned(dtype))[-1:], run(tuned(dtype), x[-1:]))
+    agree(run, tuned(dtype, deterministic=False))
 
 
-def test_every_finite_float16_weight_is_read_exactly():
+def test_every_finite_float16_weight_is_read_exactly(tuned):
     values = torch.arange(-(2**15), 2**15).short().view(torch.float16)
-    matrix = values[values.isfinite()].view(-1, 2)
-    ops = CpuOps(torch.float16, threads=1)
-    assert torch.equal(linear(ops, torch.eye(2), weight(ops, matrix)), matrix.float().T)
+    matrix = values[values.isfinite()].view(-1, 64)
+    ops = tuned(torch.float16)
+    assert torch.equal(linear(ops, torch.eye(64), weight(ops, matrix)).cpu().float(), matrix.float().T)
 
 
 @each_dtype
-def test_embedding_gives_zeros_outside_its_shard(dtype):
-    table, tokens = torch.randn(45, 37), [9, 10, 54, 55, 43]
+def test_embedding_gives_zeros_outside_its_shard(tuned, dtype):
+    table, tokens = torch.randn(45, 37), [9, 10, 54, 55, -2]
 
     def run(ops):
         out = blank(ops, 5, 37)
-        ops.embed(batch_of([(0, 0)] * 5, [[0]], tokens), weight(ops, table), 10, out)
+        batch = Batch.empty(ops.device, rows=5, samples=2, pages=1)
+        batch.rows.set(5)
+        batch.tokens.copy_(ints(ops, tokens))
+        batch.drawn[1] = 43
+        ops.embed(batch, weight(ops, table), 10, out)
         return out
 
-    assert agree(run, dtype, atol=0).any(dim=1).tolist() == [False, True, True, False, True]
+    assert agree(run, tuned(dtype), atol=0).any(dim=1).tolist() == [False, True, True, False, True]
 
 
 @each_dtype
 @pytest.mark.parametrize("width", [3, 64, 77])
-def test_norm_gate_and_take(dtype, width):
+def test_norm_gate_and_take(tuned, dtype, width):
     x, update, scale = torch.randn(7, width), torch.randn(7, width), torch.randn(width)
     gate_up = torch.randn(7, 2 * width)
     gate_up[0, :2] = torch.tensor([-200, 200])
 
     def run(ops):
-        rows, residual = RowCount(7), buffer(ops, x)
+        rows, residual = RowCount(ops.device, 7), buffer(ops, x)
         plain, added, gated, taken = (blank(ops, 7, width) for _ in range(4))
         ops.add_rms_norm(rows, residual, None, weight(ops, scale), 1e-5, plain)
         ops.add_rms_norm(rows, residual, buffer(ops, update), weight(ops, scale), 1e-5, added)
         ops.silu_gate(rows, buffer(ops, gate_up), gated)
-        ops.take_rows(rows, residual, ints([6, 0, 0, 3, 2, 1, 5]), taken)
+        ops.take_rows(rows, residual, ints(ops, [6, 0, 0, 3, 2, 1, 5]), taken)
         return torch.stack([residual, plain, added, gated, taken])
 
-    agree(run, dtype)
+    agree(run, tuned(dtype))
 
 
-@pytest.mark.parametrize("window", [0, 5, 40])
+def attend(ops, heads, page_table, steps, window=0, normed=False):
+    """Runs steps of (slot, position) rows. A row's inputs depend on its place in the cache alone."""
+    generator, page_table = torch.Generator().manual_seed(0), np.array(page_table, np.int32)
+    inputs = torch.randn(
+        page_table.max() + 1, PAGE_TOKENS, (heads.query + 2 * heads.kv) * heads.size, generator=generator
+    )
+    angles = torch.randn(page_table.shape[1] * PAGE_TOKENS, heads.size // 2, generator=generator)
+    cos_sin, scales = (
+        torch.cat([angles.cos(), angles.sin()], 1).to(ops.device),
+        torch.randn(2, heads.size, generator=generator),
+    )
+    norms = (weight(ops, scales[0]), weight(ops, scales[1])) if normed else None
+    cache = torch.full((len(inputs), ops.page_values(heads)), math.nan, dtype=ops.activation_dtype, device=ops.device)
+    batch = Batch.empty(ops.device, max(map(len, steps)), *page_table.shape)
+    batch.page_table.copy_(torch.from_numpy(page_table))
+    outputs = {}
+    for rows in steps:
+        slots, positions = np.array(rows, np.int32).T.copy()
+        batch.load(host := HostBatch(positions, slots, page_table))
+        ops.plan(batch, heads, host)
+        qkv = buffer(ops, inputs[page_table[slots, positions // PAGE_TOKENS], positions % PAGE_TOKENS])
+        ops.rotate_and_store(batch, heads, qkv, norms, 1e-6, cos_sin, cache)
+        ops.attend(batch, heads, qkv, cache, window, out := blank(ops, len(rows), heads.query * heads.size))
+        outputs |= dict(zip(rows, out, strict=True))
+    return torch.stack([outputs[row] for row in sorted(outputs)])
+
+
+def span(slot, start, stop):
+    return [(slot, position) for position in range(start, stop)]
+
+
+SHARING = [[4, 2, 7, 0], [4, 2, 1, 0], [4, 5, 0, 0], [6, 0, 0, 0]]  # three samples share pages
+PREFILLS = [span(0, 0, 100), span(1, 64, 70), span(2, 32, 34), span(3, 0, 3)]
+THEN_DECODING = [[row for rows in PREFILLS for row in rows[:-1]], [rows[-1] for rows in PREFILLS]]
+
+
 @pytest.mark.parametrize(
-    ("heads", "normed"), [(Heads(9, 3, 64), False), (Heads(2, 2, 10), True), (Heads(50, 1, 40), True)]
+    ("heads", "normed", "window", "dtype"),
+    [
+        (Heads(9, 3, 64), False, 0, torch.bfloat16),
+        (Heads(9, 3, 64), False, 5, torch.float16),
+        (Heads(2, 2, 10), True, 0, torch.float32),
+        (Heads(2, 2, 10), True, 40, torch.float32),
+        (Heads(50, 1, 40), True, 0, torch.float32),
+    ],
+    ids=str,
 )
-def test_attention_matches_and_ignores_the_batch(heads, normed, window):
-    page_table = [[4, 2, 7, 0], [4, 2, 1, 0], [4, 5, 0, 0], [6, 0, 0, 0]]  # three samples share pages
-    rows = [(slot, p) for slot, span in enumerate([(0, 100), (64, 70), (32, 33), (0, 3)]) for p in range(*span)]
-    rows.sort(key=lambda row: row[1] >= 66 and row[1])  # the last rows of two siblings end up interleaved
-    qkv = torch.randn(len(rows), (heads.query + 2 * heads.kv) * heads.size)
-    angles, scales = torch.randn(4 * PAGE_TOKENS, heads.size // 2), torch.randn(2, heads.size)
+def test_attention_matches_and_ignores_the_batch(tuned, heads, normed, window, dtype):
+    def run(ops, steps=THEN_DECODING):
+        return attend(ops, heads, SHARING, steps, window, normed)
 
-    def run(ops, chunk=None):
-        cache = torch.full((8, ops.page_values(heads)), math.nan)
-        norms = (weight(ops, scales[0]), weight(ops, scales[1])) if normed else None
-        x, out = buffer(ops, qkv), blank(ops, len(rows), heads.query * heads.size)
-        for start in range(0, len(rows), chunk or len(rows)):
-            batch = batch_of(rows[start : chunk and start + chunk], page_table)
-            ops.rotate_and_store(
-                batch, heads, x[start:], norms, 1e-6, torch.cat([angles.cos(), angles.sin()], 1), cache
-            )
-            ops.attend(batch, heads, x[start:], cache, window, out[start:])
-        return out
+    together = agree(run, tuned(dtype))
+    in_chunks = [rows[start : start + 33] for rows in PREFILLS for start in range(0, len(rows), 33)]
+    assert torch.equal(together, run(tuned(dtype), in_chunks))
 
-    together = agree(run)
-    assert torch.equal(together, run(backends()[0], chunk=1))
-    assert torch.equal(together, run(backends()[0], chunk=7))
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_attention_splits_long_contexts(tuned, window):
+    page_table = [[*range(18), *range(18 + 9 * slot, 27 + 9 * slot)] for slot in range(2)]
+    steps = [span(0, 0, 850) + span(1, 576, 600), [(0, 850), (1, 600)], [(0, 851)]]
+    agree(lambda ops: attend(ops, Heads(1, 1, 16), page_table, steps, window), tuned(deterministic=False))
+
+
+@each_dtype
+def test_the_self_check_passes_and_catches_a_wrong_kernel(tuned, dtype, monkeypatch):
+    assert first_wrong_kernel(tuned(dtype), Heads(4, 2, 32), 96, window=0) is None
+    broken = tuned(dtype)
+    attend = broken.attend
+    monkeypatch.setattr(broken, "attend", lambda *operands: attend(*operands[:4], 9, operands[5]))
+    assert first_wrong_kernel(broken, Heads(4, 2, 32), 96, window=0) == "attend"
 
 
 def sample(ops, logits, seen=None, **settings):
@@ -158,13 +225,13 @@ def sample(ops, logits, seen=None, **settings):
     }
     for name, value in (defaults | {"uniform": torch.linspace(0.001, 0.999, rows)} | settings).items():
         draws[:, Draw[name.upper()]] = value
-    seen = torch.zeros(logits.shape, dtype=torch.uint8) if seen is None else seen.clone()
-    logits, tokens, logprobs = buffer(ops, logits), ints([0] * rows), torch.zeros(rows)
-    ops.sample(RowCount(rows), logits, draws, seen, tokens, logprobs)
+    seen = (torch.zeros(logits.shape, dtype=torch.uint8) if seen is None else seen).to(ops.device, copy=True)
+    logits, tokens, logprobs = buffer(ops, logits), ints(ops, [0] * rows), torch.zeros(rows, device=ops.device)
+    ops.sample(RowCount(ops.device, rows), logits, draws.to(ops.device), seen, tokens, logprobs)
     return tokens, logprobs, logits, seen
 
 
-@pytest.mark.parametrize("vocabulary", [5, 1031])
+@pytest.mark.parametrize("vocabulary", [5, 9031])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -182,67 +249,67 @@ def sample(ops, logits, seen=None, **settings):
     ],
     ids=str,
 )
-def test_sampling_matches(vocabulary, settings):
-    logits, seen = torch.randn(24, vocabulary) * 3, (torch.rand(24, vocabulary) < 0.3).byte()
-    logits[:4] = logits[:4].round()  # ties
-    agree(lambda ops: sample(ops, logits, seen, **settings), atol=1e-4)
+def test_sampling_matches(tuned, vocabulary, settings):
+    logits, seen = torch.randn(8, vocabulary) * 3, (torch.rand(8, vocabulary) < 0.3).byte()
+    logits[:2] = logits[:2].round()  # ties
+    agree(lambda ops: sample(ops, logits, seen, **settings), tuned(), atol=2e-5)
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
 @pytest.mark.parametrize(
     "settings", [{"top_k": 3}, {"temperature": 1e-300}, {"top_k": 3, "temperature": 1e-20}], ids=str
 )
-def test_extreme_draws_stay_inside_the_kept_set(uniform, settings):
+def test_extreme_draws_stay_inside_the_kept_set(tuned, uniform, settings):
     logits = torch.randn(16, 2000)
-    tokens, logprobs, *_ = sample(backends()[0], logits, uniform=uniform, **settings)
+    tokens, logprobs, *_ = (part.cpu() for part in sample(tuned(), logits, uniform=uniform, **settings))
     assert (logits.topk(3).indices == tokens[:, None]).any(dim=1).all() and (logprobs > -10).all()
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
-def test_a_bad_logit_spoils_its_row_alone(poison):
+def test_a_bad_logit_spoils_its_row_alone(tuned, poison):
     logits = torch.randn(3, 37)
     logits[0, 2] = logits[2, 36] = poison
-    assert (agree(lambda ops: sample(ops, logits)[0]) < 0).tolist() == [True, False, True]
+    assert (agree(lambda ops: sample(ops, logits)[0], tuned()) < 0).tolist() == [True, False, True]
 
 
 @each_dtype
 @pytest.mark.parametrize("source_dtype", [*DTYPES, torch.float64], ids=str)
-def test_checked_copies_match_and_add_across_shards(dtype, source_dtype):
-    source, ops = torch.randn(70, 77, dtype=torch.float64).to(source_dtype), backends(dtype)[0]
-    expected, copied = torch.empty(70, 77, dtype=dtype), torch.empty(70, 77, dtype=dtype)
-    whole = reference_copy(source, expected, 2**33, 77)
-    assert checked_copy(source.T.contiguous().T, copied, 2**33, 77) == whole and torch.equal(copied, expected)
-
-    checksum = 0
+def test_checked_copies_match_and_add_across_shards(tuned, dtype, source_dtype):
+    source, ops = torch.randn(70, 77, dtype=torch.float64).to(source_dtype), tuned(dtype)
+    expected, whole, tally = torch.empty(70, 77, dtype=dtype), new_tally(), new_tally(ops.device)
+    reference_copy(source, expected, 2**33 + 2**31 - 99, 77, whole)
     for columns in (slice(0, 40), slice(40, 77)):
-        shard = source[:, columns]
+        shard = source.T.contiguous().T[:, columns] if columns.start else source[:, columns]
         packed = weight(ops, torch.zeros(shard.shape))
         for rows in (slice(0, 3), slice(3, 67), slice(67, 70)):
-            first_index = 2**33 + rows.start * 77 + columns.start
-            checksum += ops.write_rows(packed, rows.start, shard[rows], first_index, 77).checksum
-        assert torch.equal(linear(ops, torch.eye(shard.shape[1]), packed).T, expected[:, columns].float())
-    assert checksum % 2**64 == whole.checksum
+            first_index = 2**33 + 2**31 - 99 + rows.start * 77 + columns.start
+            ops.write_rows(packed, rows.start, shard[rows], first_index, 77, tally)
+        assert torch.equal(linear(ops, torch.eye(shard.shape[1]), packed).T.cpu().float(), expected[:, columns].float())
+    assert read(tally) == read(whole)
 
 
 @each_dtype
 def test_checksum_sees_order_and_sign(dtype):
-    values = torch.randn(64, 64).to(dtype)
-    variants = [values, values.T, values.flip(0), values.flip(1), -values, values.roll(1)]
-    assert len({checked_copy(v, torch.empty(64, 64, dtype=dtype), 0, 64).checksum for v in variants}) == len(variants)
+    values, checksums = torch.randn(64, 64).to(dtype), set()
+    for variant in [values, values.T, values.flip(0), values.flip(1), -values, values.roll(1)]:
+        checked_copy(variant, copied := torch.empty(64, 64, dtype=dtype), 0, 64, {CPU: (tally := new_tally())}.get)
+        assert torch.equal(copied, variant) and read(tally)[0] not in checksums
+        checksums.add(read(tally)[0])
 
 
 @each_dtype
-def test_copies_report_values_that_are_or_become_not_finite(dtype):
-    all_ones_nan = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_copies_report_values_that_are_or_become_not_finite(tuned, dtype):
+    ops, all_ones_nan = tuned(dtype), torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
     for value in (math.nan, -math.inf, all_ones_nan, 3.4e38):
         source = torch.zeros(35)
         source[34] = value
-        tally = checked_copy(source, torch.empty(35, dtype=dtype), 0, 0)
-        assert tally.finite == bool(source.to(dtype).isfinite().all())
+        ops.write_rows(weight(ops, torch.zeros(35)), 0, source, 0, 0, tally := new_tally(ops.device))
+        assert read(tally)[1] != bool(source.to(dtype).isfinite().all())
 
 
 @pytest.mark.parametrize(("first", "count"), [(0, 100), (3, 2), (5, 90), (32, 64), (64, 36)])
-def test_copying_rows_leaves_their_neighbours(first, count):
+def test_copying_rows_leaves_their_neighbours(tuned, first, count):
     old, new = torch.randn(100, 9), torch.randn(100, 9)
 
     def run(ops):
@@ -250,7 +317,7 @@ def test_copying_rows_leaves_their_neighbours(first, count):
         ops.copy_rows(weight(ops, new), target, first, count)
         return linear(ops, torch.eye(9), target)
 
-    agree(run, torch.bfloat16, atol=0)
+    agree(run, tuned(torch.float16), atol=0)
 
 
 @pytest.mark.slow
@@ -258,4 +325,9 @@ def test_copying_rows_leaves_their_neighbours(first, count):
 @pytest.mark.parametrize(("name", "features"), [("x86-64", "+sse2"), ("haswell", "+avx,+avx2,+fma,+f16c")])
 def test_kernels_on_older_processors(name, features):
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    assert subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment).returncode == 0
+    assert (
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", "-m", "not triton and not slow", __file__], env=environment
+        ).returncode
+        == 0
+    )

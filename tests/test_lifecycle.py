@@ -152,9 +152,9 @@ async def random_calls(engine, rng, models):
 
 
 @pytest.mark.parametrize("staging", [True, False])
-def test_any_order_of_calls_works_or_is_refused(staging, tiny_folder, server, model, other):
+def test_any_order_of_calls_works_or_is_refused(staging, device, tiny_folder, server, model, other):
     async def main():
-        opened = AsyncRolloutClient(server.url) if staging else AsyncEngine(tiny_folder, device="cpu", staging=False)
+        opened = AsyncRolloutClient(server.url) if staging else AsyncEngine(tiny_folder, device=device, staging=False)
         async with opened as engine:
             result = await random_calls(engine, random.Random(staging), [model, other])
             assert (await engine.status()).kv_tokens_used == 0

@@ -55,9 +55,9 @@ def folder_shards(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_matches_transformers(family, tmp_path):
+def test_each_family_matches_transformers(family, device, tmp_path):
     model = tiny_model(family, **FAMILIES[family])
-    with Engine(saved(model, tmp_path / "start"), device="cpu") as engine:
+    with Engine(saved(model, tmp_path / "start"), device=device) as engine:
         follows_training(engine, model, PROMPTS, tmp_path / "step", rate=1e-3, max_tokens=40)
 
 

@@ -66,7 +66,7 @@ def test_siblings_differ_and_a_rerun_repeats(either):
     assert first[0].token_ids != second[0].token_ids
 
 
-def test_a_sample_has_the_same_bits_alone_in_a_batch_cached_and_preempted(engine, tiny_folder):
+def test_a_sample_has_the_same_bits_alone_in_a_batch_cached_and_preempted(engine, tiny_folder, device):
     settings = {"max_tokens": 70, "ignore_eos": True, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.1}
     prompts, params = [*PROMPTS, PROMPTS[1][:64], PROMPTS[1] * 2], SamplingParams(n=5, seed=7, **settings)
     cold = engine.generate(prompts, params)
@@ -76,7 +76,7 @@ def test_a_sample_has_the_same_bits_alone_in_a_batch_cached_and_preempted(engine
         assert bits(engine.generate([sample.prompt_ids], SamplingParams(seed=sample.seed, **settings))) == bits(
             [sample]
         )
-    with Engine(tiny_folder, device="cpu", kv_cache_tokens=320, threads=3) as cramped:
+    with Engine(tiny_folder, device=device, deterministic=True, kv_cache_tokens=320, threads=3) as cramped:
         assert bits(cramped.generate(prompts, params)) == bits(cold)
         assert cramped.status().preemptions > 5
 

@@ -24,6 +24,7 @@ class Simulation:
         self.cells, self.tables, self.seeds = {}, {}, {}
         self.version, self.may_be_stale = 0, set()
         self.requests, self.results = {}, {}
+        self.drawn, self.unread = [], []
 
     def submit(self, prompt, **params):
         params, first = SamplingParams(**params), len(self.requests)
@@ -38,17 +39,29 @@ class Simulation:
             self.results[delta.index].add(delta)
 
     def sync(self, keep):
+        self.finish_steps(0)
         self.version += 1
         self.may_be_stale = set(self.scheduler.running) if keep else set()
         self.scheduler.forget_cache() if keep else self.scheduler.drop_kv()
 
     def step(self):
         step = self.scheduler.plan()
-        assert step.tokens or step.page_copies
+        assert step or self.unread
+        if step:
+            self.run(step)
+        self.finish_steps(1 if step else 0)
+        return step
+
+    def finish_steps(self, leaving):
+        while len(self.unread) > leaving:
+            self.collect(self.scheduler.accept(self.unread.pop(0), self.version)[1])
+
+    def run(self, step):
         assert len(step.tokens) <= self.limits.step_tokens and len(step.forced) <= self.limits.max_running
         self.seeds |= {seat.slot: seat.seed for seat in step.seats}
         self.tables |= {(slot, index): page for slot, index, page in step.new_pages}
-        rows = list(zip(step.slots, step.positions, step.tokens, strict=True))
+        known = [token if token >= 0 else self.drawn[-1 - token] for token in step.tokens]
+        rows = list(zip(step.slots, step.positions, known, strict=True))
         assert len({self.cell(slot, position) for slot, position, _ in rows}) == len(rows)
         prefixes = []
         for slot, position, token in rows:
@@ -65,8 +78,8 @@ class Simulation:
         outputs = list(zip(step.output_sources, step.forced, strict=True))
         tokens = [f if f >= 0 else next_token(prefixes[row], self.seeds[step.slots[row]]) for row, f in outputs]
         logprobs = [-float(len(prefixes[row])) for row, _ in outputs]
-        self.collect(self.scheduler.accept(Drawn(tokens, logprobs), self.version))
-        return step
+        self.drawn = tokens
+        self.unread.append(Drawn(tokens, logprobs))
 
     def cell(self, slot, position):
         return self.tables[slot, position // PAGE], position % PAGE
@@ -74,6 +87,7 @@ class Simulation:
     def drain(self):
         while self.scheduler.has_work:
             self.step()
+        self.finish_steps(0)
         assert self.scheduler.pool.available == self.limits.pages
         for sample_id, result in self.results.items():
             prompt, params = self.requests[sample_id]

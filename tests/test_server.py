@@ -147,7 +147,7 @@ def test_a_caller_that_hangs_up_frees_its_samples(server, client):
 
 def test_it_will_not_listen_widely_without_a_key_or_on_a_taken_port(server, tiny_folder):
     for flags, named in ((["--host", "0.0.0.0"], "API key"), (["--port", str(urlsplit(server.url).port)], "in use")):
-        result = subprocess.run([ROLLOUT, "serve", tiny_folder, *flags], capture_output=True, text=True, timeout=30)
+        result = subprocess.run([*ROLLOUT, "serve", tiny_folder, *flags], capture_output=True, text=True, timeout=30)
         assert result.returncode == 1 and named in result.stderr and "Traceback" not in result.stderr
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import msgspec
 import psutil
 import pytest
 import torch
@@ -19,6 +20,7 @@ from support import (
 )
 
 from rollout import Engine, InvalidRequest, InvalidState, SamplingParams, SyncError
+from rollout.protocol.commands import HostRing
 from rollout.weights import links
 from trainer_bridge import RolloutClient
 
@@ -149,13 +151,13 @@ def test_bytes_changed_on_the_way_are_caught(client, model, other, transport, mo
 
 def test_auto_falls_back_when_memory_cannot_be_shared(server, other, monkeypatch):
     def elsewhere(ring):
-        ring.name = "a-ring-on-another-host"
-        return map_ring(ring)
+        field = "name" if isinstance(ring, HostRing) else "device_id"
+        return map_ring(msgspec.structs.replace(ring, **{field: "on-another-host"}))
 
     map_ring = links.map_ring
     monkeypatch.setattr(links, "map_ring", elsewhere)
     with RolloutClient(server.url) as remote:
-        with pytest.raises(SyncError, match="on this host"):
+        with pytest.raises(SyncError, match="transport='ipc' needs"):
             remote.update_weights(other, transport="ipc")
         assert remote.update_weights(other).transport == "broadcast"
         assert_serves(remote, other)
@@ -222,9 +224,9 @@ def test_abort_returns_what_the_old_version_drew(engine, model, other):
         ).max() < 1e-3
 
 
-def test_without_staging_a_sync_halts_generation_and_a_failure_refuses_it(tmp_path):
+def test_without_staging_a_sync_halts_generation_and_a_failure_refuses_it(device, tmp_path):
     model, other = tiny_model(**WIDE), tiny_model(seed=1, **WIDE)
-    with Engine(saved(model, tmp_path), device="cpu", staging=False) as engine:
+    with Engine(saved(model, tmp_path), device=device, staging=False) as engine:
         with pytest.raises(SyncError, match="Unknown"):
             engine.update_weights({"nonsense": torch.ones(1)})
         with generating(engine, PROMPTS[:1]) as future:

@@ -47,8 +47,10 @@ class AsyncSync:
         await self._run(self._sync.put_all, weights)
 
     async def _run(self, step: Any, *arguments: Any) -> None:
+        from rollout.weights.sender import on_callers_stream
+
         try:
-            await asyncio.wrap_future(self._thread.submit(step, *arguments))
+            await asyncio.wrap_future(self._thread.submit(on_callers_stream(step), *arguments))
         except asyncio.CancelledError as error:
             self._sync.interrupt()
             self._thread.submit(self._sync.__exit__, type(error), error, None)
@@ -147,8 +149,8 @@ class AsyncApi:
     async def sleep(self, discard_weights: bool = False) -> None:
         await self._call(commands.Sleep, discard_weights=discard_weights)
 
-    async def wake(self) -> None:
-        await self._call(commands.Wake)
+    async def wake(self, weights_only: bool = False) -> None:
+        await self._call(commands.Wake, weights_only=weights_only)
 
     async def abort(self, request_ids: Sequence[str] | None = None) -> None:
         await self._call(commands.Abort, request_ids=request_ids)

@@ -124,9 +124,11 @@ class BlockingApi:
         self._call(commands.Sleep, discard_weights=discard_weights)
         self._stopped_by["asleep"] = threading.current_thread()
 
-    def wake(self) -> None:
-        self._stopped_by.pop("asleep", None)
-        self._call(commands.Wake)
+    def wake(self, weights_only: bool = False) -> None:
+        """Takes memory back. With `weights_only` the engine stays asleep, without KV, until it is woken again."""
+        self._call(commands.Wake, weights_only=weights_only)
+        if not weights_only:
+            self._stopped_by.pop("asleep", None)
 
     def abort(self, request_ids: Sequence[str] | None = None) -> None:
         """Finishes these requests, or all, with the tokens that they have."""

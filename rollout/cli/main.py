@@ -19,6 +19,7 @@ Model = Annotated[str, Argument(help="A Hugging Face hub id, or a folder.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, or cuda:N for the first GPU to use.")]
 Dtype = Annotated[str, Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")]
 InitialWeights = Annotated[str, Option(help="checkpoint, random, or none to wait for the first sync.")]
+Kernels = Annotated[str, Option(help="auto, triton, flashinfer or reference.")]
 TpSize = Annotated[int, Option(help="Tensor-parallel ranks.")]
 
 
@@ -51,6 +52,7 @@ def serve(
     threads: Annotated[int | None, Option(help="CPU threads for each rank.")] = None,
     staging: Annotated[bool | None, Option(help="Sync into a second copy. By default, if it fits.")] = None,
     initial_weights: InitialWeights = "checkpoint",
+    kernels: Kernels = "auto",
     deterministic: Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")] = False,
     timeout: Annotated[float | None, Option(help="Seconds without progress before a wait fails.")] = None,
     trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,

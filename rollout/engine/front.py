@@ -21,7 +21,6 @@ log = logging.getLogger("rollout")
 _CONTROLS: dict[type, Any] = {
     commands.Pause: "pause",
     commands.Resume: "resume",
-    commands.Wake: "wake",
     commands.FlushCache: "flush",
 }
 
@@ -66,6 +65,8 @@ class Front:
                 return await self._generations.abort(command.request_ids)
             case commands.Sleep():
                 return await self._ranks.ask_loop(Control("sleep_discarding" if command.discard_weights else "sleep"))
+            case commands.Wake():
+                return await self._ranks.ask_loop(Control("wake_weights" if command.weights_only else "wake"))
             case commands.SyncBegin():
                 return await self._syncs.begin(command)
             case commands.SyncConnect():

@@ -23,7 +23,6 @@ from rollout.protocol.ranks import (
     CommitSync,
     Committed,
     Connect,
-    Control,
     Drop,
     Finish,
     OpenSync,
@@ -31,6 +30,7 @@ from rollout.protocol.ranks import (
     Read,
     Ready,
     Received,
+    SteerSync,
 )
 from rollout.protocol.results import SyncReport
 
@@ -87,11 +87,12 @@ class Syncs:
         """A failure leaves the sync open, to try another transport."""
         self._find(command.sync_id)
         self._link_id = link_id = secrets.token_hex(8)
-        rings = await self._ranks.ask_receivers(Connect(command.rendezvous), Ring | None)
+        async with self._apart_from_steps(broadcasts=bool(command.rendezvous)):
+            rings = await self._ranks.ask_receivers(Connect(command.rendezvous), Ring | None)
         return Connected(link_id, [ring for ring in rings if ring])
 
     async def put(self, command: SyncPut) -> None:
-        async with self._working_on(command.sync_id) as sync:
+        async with self._working_on(command.sync_id) as sync, self._apart_from_steps(command.transport == "broadcast"):
             if (command.transport == "http") != bool(command.data):
                 raise InvalidRequest("data must hold the bucket's bytes if transport is 'http', and only then")
             number = sync.buckets if command.number is None else command.number
@@ -195,6 +196,19 @@ class Syncs:
             sync.active_calls -= 1
             sync.last_heard = time.monotonic()
 
+    @contextlib.asynccontextmanager
+    async def _apart_from_steps(self, broadcasts: bool) -> AsyncIterator[None]:
+        """Two NCCL communicators at once can deadlock, so ranks that have one of their own receive between steps."""
+        if not broadcasts or self._ready.info.tp_size == 1:
+            yield
+            return
+        try:
+            await self._ranks.ask_loop(SteerSync("halt"))
+            yield
+        finally:
+            if not self._ranks.ended.done():
+                self._ranks.ask_loop(SteerSync("release"))
+
     def _watch_lease(self, sync: _Sync) -> None:
         if sync.over.is_set():
             return
@@ -207,7 +221,7 @@ class Syncs:
         async def close() -> None:
             with contextlib.suppress(RolloutError):
                 await self._ranks.ask_receivers(Drop())
-                await self._ranks.ask_loop(Control("abort_sync"))
+                await self._ranks.ask_loop(SteerSync("abort"))
             self._release(sync)
 
         if not sync.closing and not sync.over.is_set():

@@ -7,8 +7,6 @@ logical index. It therefore adds across shards and does not depend on how the va
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Tally
-
 KEY_MULTIPLIER = 0x9E3779B1
 CHECKSUM_MODULUS = 2**64
 
@@ -18,7 +16,7 @@ def as_rows(values: Tensor) -> Tensor:
     return values if values.dim() == 2 else values[None]
 
 
-def reference_copy(source: Tensor, target: Tensor, first_index: int, index_stride: int) -> Tally:
+def reference_copy(source: Tensor, target: Tensor, first_index: int, index_stride: int, tally: Tensor) -> None:
     source = as_rows(source)
     stored = source.to(target.dtype)
     as_rows(target).copy_(stored)
@@ -26,8 +24,4 @@ def reference_copy(source: Tensor, target: Tensor, first_index: int, index_strid
     index = first_index + rows[:, None] * index_stride + columns
     keys = (2 * index + 1) * KEY_MULTIPLIER & 0xFFFFFFFF
     bits = stored.view(torch.int32 if stored.itemsize == 4 else torch.int16).long() & (256**stored.itemsize - 1)
-    return Tally(
-        checksum=int((bits * keys).sum()) % CHECKSUM_MODULUS,
-        finite=bool(stored.isfinite().all()),
-        rounded=stored.dtype != source.dtype and bool((stored.double() != source.double()).any()),
-    )
+    tally += torch.stack([(bits * keys).sum(), ~stored.isfinite().all(), (stored.double() != source.double()).any()])

@@ -11,32 +11,78 @@ import torch
 from torch import Tensor
 
 PAGE_TOKENS = 32
+TALLY_FIELDS = 3  # a checked copy adds to a checksum, and raises flags for values that are not finite or were rounded
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the GPU. On CPU the result shares the array's memory."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def upload(buffer: Tensor, values: np.ndarray) -> None:
+    """Overwrites the start of a fixed buffer, in stream order."""
+    if buffer.is_cpu:
+        buffer.numpy()[: len(values)] = values
+    elif len(values):
+        buffer[: len(values)].copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
+
+
+def common_stride(*buffers: Tensor | None) -> int:
+    (stride,) = {buffer.stride(0) for buffer in buffers if buffer is not None}
+    return stride
 
 
 class RowCount:
-    """How many leading rows of a buffer the current step uses. Recorded programs read it when they run."""
+    """How many leading rows of a buffer the current step uses. Recorded programs read `on_device` when they run."""
 
-    def __init__(self, value: int = 0) -> None:
-        self.cell = np.array([value], np.int64)
+    def __init__(self, device: torch.device, value: int = 0) -> None:
+        self.on_device = torch.tensor([value], device=device)
+        self.padded: int | None = None  # what ops cover instead while a graph is captured
+        self._value = value
 
     def __index__(self) -> int:
-        return int(self.cell[0])
+        return self.padded or self._value
 
     def set(self, value: int) -> None:
-        self.cell[0] = value
+        if value != self._value:
+            self._value = value
+            self.on_device.fill_(value)
+
+
+class HostBatch(NamedTuple):
+    """The host's copy of the fields of `Batch` that attention is planned from."""
+
+    positions: np.ndarray
+    slots: np.ndarray
+    page_table: np.ndarray
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's tokens, one a row. Rows that share KV pages are read together when they are adjacent."""
+    """A step's tokens, one a row, in int32. Rows that share KV pages are read together when they are adjacent."""
 
     rows: RowCount
-    tokens: Tensor  # int32 [max rows]
-    positions: Tensor  # int32 [max rows]
-    slots: Tensor  # int32 [max rows]: the row's line of `page_table`
-    page_table: Tensor  # int32 [max samples, max pages]
+    tokens: Tensor  # [max rows]; -1 - i stands for drawn[i], which the host has not seen yet
+    positions: Tensor  # [max rows]
+    slots: Tensor  # [max rows]: the row's line of `page_table`
+    page_table: Tensor  # [max samples, max pages]
     output_rows: RowCount
-    output_sources: Tensor  # int32 [max outputs]: the rows that need logits
+    output_sources: Tensor  # [max samples]: the rows that need logits
+    drawn: Tensor  # [max samples]: the last step's tokens, until this one draws its own
+
+    @classmethod
+    def empty(cls, device: torch.device, rows: int, samples: int, pages: int) -> "Batch":
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        inputs = (zeros(rows), zeros(rows), zeros(rows), zeros(samples, pages))
+        return cls(RowCount(device), *inputs, RowCount(device), zeros(samples), zeros(samples))
+
+    def load(self, host: HostBatch) -> None:
+        self.rows.set(len(host.slots))
+        upload(self.positions, host.positions)
+        upload(self.slots, host.slots)
 
 
 @dataclass(frozen=True)
@@ -45,6 +91,11 @@ class Weight:
 
     data: Tensor  # flat
     shape: tuple[int, ...]
+
+    @property
+    def plain(self) -> Tensor:
+        """For backends that keep rows in order."""
+        return self.data.view(self.shape)
 
 
 @dataclass(frozen=True)
@@ -68,17 +119,9 @@ class Draw(IntEnum):
     FORCED = 8  # a token to score instead of drawing one, or -1
 
 
-class Tally(NamedTuple):
-    """What a checked copy saw."""
-
-    checksum: int
-    finite: bool
-    rounded: bool
-
-
 class Ops(ABC):
     def __init__(self, device: torch.device, weight_dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
-        self.device = device
+        self.device, self.is_cuda = device, device.type == "cuda"
         self.weight_dtype = weight_dtype
         self.activation_dtype = activation_dtype
 
@@ -97,7 +140,9 @@ class Ops(ABC):
         """The length of one layer's KV page. A layer's cache is a [pages, page_values] tensor."""
 
     @abstractmethod
-    def write_rows(self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int) -> Tally:
+    def write_rows(
+        self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int, tally: Tensor
+    ) -> None:
         """Casts, checks and stores rows. `values[r, c]` has the logical index first_index + r * index_stride + c."""
 
     @abstractmethod
@@ -105,9 +150,21 @@ class Ops(ABC):
 
     # Programs
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+    def record(self, step: Callable[[], None], batch: Batch, heads: Heads) -> Callable[[], None]:
         """A faster equivalent of `step`, which may do nothing but call the ops below."""
         return step
+
+    def plan(self, batch: Batch, heads: Heads, host: HostBatch) -> None:  # noqa: B027
+        """Called before each step, once its batch is loaded."""
+
+    def launch(
+        self, before: Callable[[], None], program: Callable[[], None], after: Callable[[], None]
+    ) -> Callable[[], None]:
+        """Queues the three behind earlier launches, and returns a function that waits for them."""
+        before()
+        program()
+        after()
+        return torch.cuda.current_stream().record_event().synchronize if self.is_cuda else lambda: None
 
     def call(self, function: Callable[[], None]) -> None:
         """Runs ordinary Python, such as a collective, at this point of a program."""
@@ -149,7 +206,7 @@ class Ops(ABC):
         cos_sin: Tensor,
         cache: Tensor,
     ) -> None:
-        """Normalises (given `norms`) and rotates queries and keys in place, then caches keys and values."""
+        """Normalises (given `norms`) and rotates queries, in place, and keys. Then caches keys and values."""
 
     @abstractmethod
     def attend(self, batch: Batch, heads: Heads, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:

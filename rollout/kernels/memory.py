@@ -4,12 +4,14 @@ import contextlib
 import math
 import mmap
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _ALIGNMENT = 256
 _HUGE_PAGE = 2 << 20
+_PINNED_BYTES = 256 << 20  # torch rounds a pinned allocation up to a power of two, so the host copy is in parts
 
 Block = tuple[tuple[int, ...], torch.dtype]
 
@@ -23,50 +25,56 @@ def arena_bytes(blocks: Sequence[Block]) -> int:
     return sum(map(_aligned_bytes, blocks))
 
 
+class _HostMemory:
+    """The CPU's `VirtualMemory`. A page costs nothing until it is first written, so mapping again is free."""
+
+    is_mapped = True
+
+    def __init__(self, size: int) -> None:
+        self._mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)[:size]
+
+    def unmap(self) -> None:
+        self._mapping.madvise(mmap.MADV_DONTNEED)
+
+
 class Arena:
-    """Zeroed tensors in one allocation. On CPU a page costs nothing until it is first written."""
+    """Zeroed tensors in one allocation, whose addresses never change."""
 
     def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
-        self._size = arena_bytes(blocks)
-        self._mapping: mmap.mmap | None = None
-        self._host_copy: Tensor | None = None
-        if device.type == "cpu":
-            self._mapping = mmap.mmap(-1, self._size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # a kernel built without huge pages
-                self._mapping.madvise(mmap.MADV_HUGEPAGE)
-            self._bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
+        if device.type == "cuda":
+            from rollout.kernels.cuda.driver import VirtualMemory
+
+            self._memory: Any = VirtualMemory(arena_bytes(blocks), device)
+            self._memory.bytes.zero_()
         else:
-            self._bytes = torch.zeros(self._size, dtype=torch.uint8, device=device)
+            self._memory = _HostMemory(arena_bytes(blocks))
+        self.bytes: Tensor = self._memory.bytes
         self.tensors: list[Tensor] = []
+        self._host_copy: list[Tensor] = []
         offset = 0
         for shape, dtype in blocks:
-            self.tensors.append(
-                self._bytes[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-            )
+            self.tensors.append(self.bytes[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
             offset += _aligned_bytes((shape, dtype))
 
     def release(self, keep_contents: bool = False) -> None:
         """Gives the memory back. Kept contents wait in host memory, which on CPU is where they already are."""
-        if self._mapping is not None:
-            if not keep_contents:
-                self._mapping.madvise(mmap.MADV_DONTNEED)
-            return
-        storage = self._bytes.untyped_storage()
         if not keep_contents:
-            self._host_copy = None
-        elif storage.size():
-            self._host_copy = self._bytes.cpu()
-        storage.resize_(0)
-        torch.cuda.empty_cache()
+            self._host_copy = []
+        elif self.bytes.is_cpu:
+            return
+        elif self._memory.is_mapped:
+            self._host_copy = [part.to("cpu", non_blocking=True) for part in self.bytes.split(_PINNED_BYTES)]
+        if self._memory.is_mapped:
+            self._memory.unmap()
 
     def restore(self) -> None:
         """Makes the tensors usable again: with their contents if those were kept, and otherwise as zeros."""
-        storage = self._bytes.untyped_storage()
-        if storage.size():
-            return
-        storage.resize_(self._size)
-        if self._host_copy is None:
-            self._bytes.zero_()
-        else:
-            self._bytes.copy_(self._host_copy)
-            self._host_copy = None
+        if not self._memory.is_mapped:
+            self._memory.map()
+            self.bytes.zero_()
+            for part, kept in zip(self.bytes.split(_PINNED_BYTES), self._host_copy, strict=False):
+                part.copy_(kept, non_blocking=True)
+            self._host_copy = []

@@ -7,15 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollout.kernels.checked_copy import reference_copy
-from rollout.kernels.interface import PAGE_TOKENS, Batch, Draw, Heads, Ops, RowCount, Tally, Weight
-
-
-def _values(weight: Weight) -> Tensor:
-    return weight.data.view(weight.shape)
+from rollout.kernels.interface import PAGE_TOKENS, Batch, Draw, Heads, Ops, RowCount, Weight
 
 
 def _rms_norm(x: Tensor, weight: Weight, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], _values(weight).float(), eps).to(x.dtype)
+    return functional.rms_norm(x.float(), x.shape[-1:], weight.plain.float(), eps).to(x.dtype)
 
 
 def _pages(cache: Tensor, heads: Heads) -> Tensor:
@@ -37,7 +33,9 @@ def _filtered_logprobs(logits: Tensor, temperature: float, top_k: int, top_p: fl
     return scores.log_softmax(0)
 
 
-class ReferenceOps(Ops):
+class PlainLayout(Ops):
+    """Rows in order, and pages of [2, PAGE_TOKENS, KV heads, size]."""
+
     def row_stride(self, columns: int) -> int:
         return columns
 
@@ -47,20 +45,26 @@ class ReferenceOps(Ops):
     def page_values(self, heads: Heads) -> int:
         return 2 * PAGE_TOKENS * heads.kv * heads.size
 
-    def write_rows(self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int) -> Tally:
-        return reference_copy(values, _values(weight)[first_row : first_row + len(values)], first_index, index_stride)
-
     def copy_rows(self, source: Weight, target: Weight, first_row: int, rows: int) -> None:
-        _values(target)[first_row : first_row + rows] = _values(source)[first_row : first_row + rows]
+        target.plain[first_row : first_row + rows] = source.plain[first_row : first_row + rows]
+
+
+class ReferenceOps(PlainLayout):
+    def write_rows(
+        self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int, tally: Tensor
+    ) -> None:
+        target = weight.plain[first_row : first_row + len(values)]
+        reference_copy(values.to(self.device), target, first_index, index_stride, tally)
 
     def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
-        local = batch.tokens[: batch.rows] - first_token
+        tokens = batch.tokens[: batch.rows]
+        local = torch.where(tokens < 0, batch.drawn[(-1 - tokens).clamp(min=0)], tokens) - first_token
         nearest = local.clamp(0, table.shape[0] - 1)
-        out[: batch.rows] = _values(table)[nearest] * (local == nearest)[:, None]
+        out[: batch.rows] = table.plain[nearest] * (local == nearest)[:, None]
 
     def linear(self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
-        offset = None if bias is None else _values(bias).to(out.dtype)
-        out[:rows] = functional.linear(x[:rows].to(out.dtype), _values(weight).to(out.dtype), offset)
+        offset = None if bias is None else bias.plain.to(out.dtype)
+        out[:rows] = functional.linear(x[:rows].to(out.dtype), weight.plain.to(out.dtype), offset)
 
     def add_rms_norm(
         self, rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor

@@ -57,6 +57,7 @@ class Sleep(Command):
 
 class Wake(Command):
     route = "/wake"
+    weights_only: bool = False
 
 
 class FlushCache(Command):
@@ -97,12 +98,21 @@ class SyncCommand(Command):
     sync_id: str
 
 
-class Ring(msgspec.Struct):
+class HostRing(msgspec.Struct, tag="host"):
     """Where one rank's shared buckets can be mapped from."""
 
     pid: int
     fd: int
     name: str
+
+
+class CudaRing(msgspec.Struct, tag="cuda"):
+    device_id: str
+    handle: bytes
+    size: int
+
+
+Ring = HostRing | CudaRing
 
 
 class Rendezvous(msgspec.Struct, forbid_unknown_fields=True):

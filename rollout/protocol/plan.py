@@ -22,7 +22,7 @@ class Step(msgspec.Struct, tag=True):
     seats: list[Seat] = []
     new_pages: list[tuple[int, int, int]] = []  # slot, index in its table, page
 
-    tokens: list[int] = []
+    tokens: list[int] = []  # -1 - i stands for output i of the step before, which is still running
     positions: list[int] = []
     slots: list[int] = []
 
@@ -41,7 +41,17 @@ class Drawn(msgspec.Struct):
     masks: dict[int, list[int]] = {}
 
 
-class Change(msgspec.Struct, tag=True):
-    """Something that all ranks do to their memory, between two steps."""
+class Collect(msgspec.Struct, tag=True):
+    """Waits for the oldest step that is still running."""
 
-    action: Literal["sleep", "sleep_discarding", "wake", "open_staged", "open_in_place", "commit", "abort"]
+
+Action = Literal["sleep", "sleep_discarding", "wake_weights", "wake", "open_staged", "open_in_place", "commit", "abort"]
+
+
+class Change(msgspec.Struct, tag=True):
+    """Something that all ranks do to their memory while no step runs."""
+
+    action: Action
+
+
+Plan = Step | Collect | Change

@@ -58,7 +58,11 @@ class Cancel(Message):
 
 
 class Control(Message):
-    action: Literal["pause", "resume", "sleep", "sleep_discarding", "wake", "flush", "status", "abort_sync"]
+    action: Literal["pause", "resume", "sleep", "sleep_discarding", "wake_weights", "wake", "flush", "status"]
+
+
+class SteerSync(Message):
+    action: Literal["halt", "release", "abort"]  # `halt` stops steps until as many `release`s have come
 
 
 class OpenSync(Message):
@@ -76,7 +80,7 @@ class Committed(msgspec.Struct):
     stall_seconds: float
 
 
-LoopMessage = Submit | Cancel | Control | OpenSync | CommitSync
+LoopMessage = Submit | Cancel | Control | OpenSync | SteerSync | CommitSync
 
 
 # To each rank's weight receiver

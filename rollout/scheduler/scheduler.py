@@ -5,7 +5,7 @@ find each other's pages even within a step, whether they came as siblings or as 
 last, partly filled page is indexed too, and copied, so a follower computes only the prompt's final token.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -44,7 +44,8 @@ class Scheduler:
         self.admit_below: int | None = None  # samples with this id or higher stay in the queue
         self._free_slots = list(reversed(range(limits.max_running)))
         self._step = Step()
-        self._outputs: list[Sequence] = []  # whose each output of the planned step is
+        self._outputs: list[Sequence] = []  # whose each output of the step being planned is
+        self._launched: deque[tuple[Step, list[Sequence]]] = deque()
 
     def add(self, request: Request) -> None:
         family = hash(tuple(request.prompt_ids))
@@ -57,15 +58,21 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running) or self._next_in_queue() is not None
 
-    def plan(self) -> Step:
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._launched)
+
+    def plan(self) -> Step | None:
+        """The next step, if there is anything to do. One earlier step may still be running."""
+        assert len(self._launched) <= 1
         self._step, self._outputs = step, _ = Step(), []
         preemptions = self.counters.preemptions
         for sequence in list(self.running.values()):
-            if len(sequence.tokens) > len(sequence.pages) * self.limits.page_tokens:
+            if sequence.max_length > sequence.length > len(sequence.pages) * self.limits.page_tokens:
                 self._grow(sequence)
 
-        prefilling = [s for s in self.running.values() if s.computed < len(s.tokens) - 1]
-        decoding = [s for s in self.running.values() if s.computed == len(s.tokens) - 1]
+        prefilling = [s for s in self.running.values() if s.computed < s.length - 1]
+        decoding = [s for s in self.running.values() if s.computed + 1 == s.length < s.max_length]
         decoding.sort(key=attrgetter("family"))  # attention reads a shared page once for adjacent rows
         # Nothing is admitted behind an unfinished prefill, which is what lets equal prompts always merge.
         if all(map(self._add_rows, decoding + prefilling)) and preemptions == self.counters.preemptions:
@@ -74,18 +81,22 @@ class Scheduler:
         for source, _ in step.page_copies:
             self.pool.release(source)
         self.counters.computed_tokens += len(step.tokens)
+        if not (step.tokens or step.new_pages):
+            return None
+        self._launched.append((step, self._outputs))
         return step
 
-    def accept(self, drawn: Drawn, version: int) -> list[SampleDelta]:
-        """Takes the results of the planned step. Returns what there is to report."""
+    def accept(self, drawn: Drawn, version: int) -> tuple[Step, list[SampleDelta]]:
+        """Takes the results of the oldest step in flight. Returns that step, and what there is to report."""
+        step, outputs = self._launched.popleft()
         deltas = []
-        for output, sequence in enumerate(self._outputs):
-            if sequence.id not in self.running:
+        for output, sequence in enumerate(outputs):
+            if sequence.id not in self.running:  # it has ended, or will draw the same token again after preemption
                 continue
             if drawn.tokens[output] < 0:
-                position = self._step.positions[self._step.output_sources[output]]
+                position = step.positions[step.output_sources[output]]
                 deltas += self.end([sequence.id], "error", f"The logits after position {position} are not finite")
-            elif self._step.forced[output] >= 0:
+            elif step.forced[output] >= 0:
                 assert sequence.prompt_logprobs is not None
                 sequence.prompt_logprobs.append(drawn.logprobs[output])
             else:
@@ -95,7 +106,7 @@ class Scheduler:
                     self._vacate(sequence)
                 if sequence.unsent.finish_reason or sequence.streamed:
                     deltas.append(sequence.take_delta())
-        return deltas
+        return step, deltas
 
     def end(self, ids: Iterable[int], reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
         """Finishes samples with the tokens that they have. Ids that are already gone are skipped."""
@@ -117,6 +128,7 @@ class Scheduler:
 
     def drop_kv(self) -> None:
         """Running samples go back to the head of the queue, to rebuild their KV."""
+        assert not self._launched
         for sequence in reversed(list(self.running.values())):
             self._requeue(sequence)
         self.pool.forget()
@@ -163,7 +175,7 @@ class Scheduler:
             return False
 
         self.running[sequence.id] = self.waiting.pop(sequence.id)
-        sequence.slot, sequence.serial = self._free_slots.pop(), serial
+        sequence.slot, sequence.serial, sequence.published = self._free_slots.pop(), serial, len(shared)
         history = sequence.tokens if sequence.params.repetition_penalty != 1 else []
         self._step.seats.append(Seat(sequence.slot, sequence.params, sequence.seed, history))
         if sequence.scores_prompt:
@@ -182,43 +194,46 @@ class Scheduler:
 
     def _add_rows(self, sequence: Sequence) -> bool:
         """Adds as much of a sample's uncomputed tokens as the step has room for. Returns whether that was all."""
-        step, tokens, start = self._step, sequence.tokens, sequence.computed
-        first_row, free_outputs = len(step.tokens), self.limits.max_running - len(self._outputs)
-        stop = min(len(tokens), start + self.limits.step_tokens - first_row)
-        if sequence.scores_prompt:
+        step, tokens, start, length = self._step, sequence.tokens, sequence.computed, sequence.length
+        free_outputs = self.limits.max_running - len(self._outputs)
+        stop = min(length, start + self.limits.step_tokens - len(step.tokens))
+        if sequence.scores_prompt and not sequence.in_flight:
             stop = min(stop, start + free_outputs)
             forced = [*tokens[start + 1 : stop + 1], -1][: stop - start]
         else:
-            stop = min(stop, len(tokens) - (not free_outputs))
-            forced = [-1] * (stop == len(tokens))
-        step.tokens += tokens[start:stop]
+            stop = min(stop, length - (not free_outputs))
+            forced = [-1] * (stop == length)
+        step.tokens += [-1 - sequence.last_output] * (stop - start) if sequence.in_flight else tokens[start:stop]
         step.positions += range(start, stop)
         step.slots += [sequence.slot] * (stop - start)
         step.output_sources += range(len(step.tokens) - len(forced), len(step.tokens))
         step.forced += forced
         self._outputs += [sequence] * len(forced)
         sequence.computed = stop
-        self._publish(sequence, start, stop)
-        return stop == len(tokens)
+        self._publish(sequence, start, min(stop, len(tokens)))
+        if stop == length:
+            sequence.in_flight, sequence.last_output = sequence.in_flight + 1, len(self._outputs) - 1
+        return stop == length
 
     def _publish(self, sequence: Sequence, start: int, stop: int) -> None:
+        """Indexes the pages that hold the tokens before `stop`."""
         size, tokens, last = self.limits.page_tokens, sequence.tokens, sequence.prompt_length - 1
-        if sequence.serial is None:
-            return
-        for index in range(start // size, stop // size + 1):
-            first = index * size
+        while sequence.serial is not None:
+            first = sequence.published * size
             if first < last < first + size and start < last <= stop:
-                self.pool.publish((sequence.serial, tuple(tokens[first:last])), sequence.pages[index])
-            if first + size <= stop:
-                key = (sequence.serial, tuple(tokens[first : first + size]))
-                sequence.serial = self.pool.publish(key, sequence.pages[index])
+                self.pool.publish((sequence.serial, tuple(tokens[first:last])), sequence.pages[sequence.published])
+            if first + size > stop:
+                return
+            key = (sequence.serial, tuple(tokens[first : first + size]))
+            sequence.serial = self.pool.publish(key, sequence.pages[sequence.published])
+            sequence.published += 1
 
     def _vacate(self, sequence: Sequence) -> None:
         del self.running[sequence.id]
         self._free_slots.append(sequence.slot)
         for page in reversed(sequence.pages):  # a prefix's end is evicted before its start
             self.pool.release(page)
-        sequence.pages = []
+        sequence.pages, sequence.in_flight = [], 0
 
     def _requeue(self, sequence: Sequence) -> None:
         self._vacate(sequence)

@@ -24,7 +24,14 @@ class Sequence:
         self.slot = -1
         self.pages: list[int] = []
         self.computed = 0  # tokens whose KV is stored, or will be by the end of the planned step
+        self.in_flight = 0  # tokens that launched steps are drawing
+        self.last_output = 0  # where the latest of those steps puts its token
+        self.published = 0  # whole pages that are in the index
         self.serial: int | None = None  # of its whole pages so far; None if its KV must not be shared
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.in_flight
 
     @property
     def has_output(self) -> bool:
@@ -40,6 +47,7 @@ class Sequence:
         if not self.has_output:
             self.tokens, unsent.prompt_logprobs = list(self.tokens), self.prompt_logprobs
         self.tokens.append(token)
+        self.in_flight -= 1
         unsent.token_ids.append(token)
         unsent.logprobs.append(drawn.logprobs[output])
         unsent.weight_versions.append(version)

@@ -3,6 +3,7 @@
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
@@ -15,6 +16,8 @@ from rollout.protocol.commands import Rendezvous
 from rollout.protocol.errors import SyncError
 from rollout.weights.groups import device_id, interface_towards, join_group
 from rollout.weights.ring import SLOTS
+
+_POLL_SECONDS = 1e-4
 
 
 class BroadcastGroup:
@@ -32,7 +35,7 @@ class BroadcastGroup:
     ) -> None:
         self.buckets = torch.empty(SLOTS, bucket_bytes, dtype=torch.uint8, device=device)
         self._role = f"Engine rank {rank - 1}" if rank else "The trainer"
-        self._timeout = timedelta(seconds=timeout)
+        self._timeout, self._closed = timeout, False
         self._group: Any = None
         self._jobs: queue.SimpleQueue[tuple[str, Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="rollout-broadcast", daemon=True)
@@ -41,6 +44,7 @@ class BroadcastGroup:
         def join() -> None:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
+                torch.cuda.set_stream(torch.cuda.Stream(device))  # or NCCL would wait for the model, and it for NCCL
             self._group = join_group(open_store(), rank, size, device, address, timeout)
             self._broadcast(0, 1)  # NCCL connects at the first collective
 
@@ -51,13 +55,18 @@ class BroadcastGroup:
         return self._submit("broadcast a bucket", lambda: self._broadcast(slot, size))
 
     def close(self) -> None:
+        self._closed = True
         self._jobs.put(None)
         self._thread.join(0.2)  # enough for an idle group, which must not be mid-teardown when Python exits
 
     def _broadcast(self, slot: int, size: int) -> None:
-        self._group.broadcast([self.buckets[slot, :size]], dist.BroadcastOptions()).wait(self._timeout)
-        if self.buckets.is_cuda:
-            torch.cuda.current_stream().synchronize()
+        work = self._group.broadcast([self.buckets[slot, :size]], dist.BroadcastOptions())
+        deadline = time.monotonic() + self._timeout
+        while self.buckets.is_cuda and not work.is_completed():  # NCCL's kernel spins until it is aborted
+            if self._closed or time.monotonic() > deadline:
+                raise TimeoutError("the broadcast timed out or was abandoned")
+            time.sleep(_POLL_SECONDS)
+        work.wait(timedelta(seconds=self._timeout))
 
     def _submit(self, purpose: str, job: Callable[[], None]) -> Future[None]:
         future: Future[None] = Future()
@@ -78,6 +87,8 @@ class BroadcastGroup:
                     "is alive and that both can reach each other's ports, or use transport='http'"
                 )
             future.set_exception(failure) if failure else future.set_result(None)
+        if self._group and self.buckets.is_cuda:
+            self._group.abort()  # a graceful shutdown would wait for the other side
         self._group = None
 
 

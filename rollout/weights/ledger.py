@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable
 
+import torch
+from torch import Tensor
+
 from rollout.kernels.checked_copy import CHECKSUM_MODULUS
-from rollout.kernels.interface import Tally
+from rollout.kernels.interface import TALLY_FIELDS
 from rollout.protocol.commands import Schema
 from rollout.protocol.errors import SyncError, some_of
 
@@ -15,6 +18,8 @@ class Ledger:
         self.schema = schema
         self.checksums: dict[str, int] = {}
         self._rows: dict[str, int] = {}
+        self._lines: dict[str, int] = {}
+        self._tallies: dict[torch.device, Tensor] = {}
 
     def canonical(self, name: str) -> str:
         return self.schema.aliases.get(name, name)
@@ -46,17 +51,29 @@ class Ledger:
             lines = (f"{kind} tensors: {some_of(names)}" for kind, names in problems.items() if names)
             raise SyncError(". ".join(lines))
 
-    def record(self, name: str, tally: Tally) -> None:
+    def tally(self, name: str, device: torch.device) -> Tensor:
+        """Where checked copies of an admitted tensor leave what they saw, with no wait for the device."""
+        if device not in self._tallies:
+            lines = len(self.schema.shapes) + len(self.schema.aliases)
+            self._tallies[device] = torch.zeros(lines, TALLY_FIELDS, dtype=torch.int64, device=device)
+        return self._tallies[device][self._lines.setdefault(name, len(self._lines))]
+
+    def check_values(self) -> None:
+        """Waits for the copies so far, and refuses what they flagged."""
+        for tallies in self._tallies.values():
+            seen = tallies.cpu().numpy()
+            for line in seen[:, 1 : 2 if self.schema.may_round else 3].nonzero()[0]:
+                raise self._refusal(list(self._lines)[line], finite=not seen[line, 1])
+
+    def _refusal(self, name: str, finite: bool) -> SyncError:
         dtype = self.schema.dtype
-        if not tally.finite:
-            raise SyncError(f"{name} has values that are NaN or infinite in {dtype}. Has training diverged?")
-        if tally.rounded and not self.schema.may_round:
-            raise SyncError(
-                f"{name} would be rounded to {dtype}, the checkpoint's dtype, which erases most of a small update. "
-                f"Start the engine with dtype='float32' if the trainer computes in that, or with dtype='{dtype}' "
-                "to accept rounding, as when the trainer keeps master weights"
-            )
-        self.checksums[name] = (self.checksums.get(name, 0) + tally.checksum) % CHECKSUM_MODULUS
+        if not finite:
+            return SyncError(f"{name} has values that are NaN or infinite in {dtype}. Has training diverged?")
+        return SyncError(
+            f"{name} would be rounded to {dtype}, the checkpoint's dtype, which erases most of a small update. "
+            f"Start the engine with dtype='float32' if the trainer computes in that, or with dtype='{dtype}' "
+            "to accept rounding, as when the trainer keeps master weights"
+        )
 
     def close(self, partial: bool) -> None:
         self.admit((), complete=not partial)
@@ -64,6 +81,11 @@ class Ledger:
             raise SyncError("The sync has no tensors")
         if cut := [name for name, rows in self._rows.items() if rows < self.schema.shapes[self.canonical(name)][0]]:
             raise SyncError(f"Tensors with missing rows: {some_of(cut)}")
+        self.check_values()
+        self.checksums = dict.fromkeys(self._rows, 0)
+        for tallies in self._tallies.values():
+            for name, checksum in zip(self._lines, tallies[:, 0].tolist(), strict=False):
+                self.checksums[name] = (self.checksums[name] + checksum) % CHECKSUM_MODULUS
         for alias, name in self.schema.aliases.items():
             if alias in self._rows and name in self._rows and self.checksums[alias] != self.checksums[name]:
                 raise SyncError(

@@ -32,6 +32,12 @@ def wait_for_all(futures: list[Future[Any]]) -> None:
         future.result()
 
 
+def _wait_until_written(buckets: Tensor) -> None:
+    """Streams of different processes are ordered through the host: a bucket is announced only once it is full."""
+    if buckets.is_cuda:
+        torch.cuda.current_stream(buckets.device).synchronize()
+
+
 class Link:
     """Sends buckets in the bodies of commands. The other transports send only their descriptions that way."""
 
@@ -44,6 +50,7 @@ class Link:
 
     def send(self, put: SyncPut) -> list[Future[Any]]:
         """The slot may be filled again when all these futures are done."""
+        _wait_until_written(self.buckets)
         put.transport = self.transport
         if self.transport == "http":
             put.data = self.buckets[put.slot, : put.size].numpy().data
@@ -64,6 +71,7 @@ class RingLink(Link):
     def send(self, put: SyncPut) -> list[Future[Any]]:
         for buckets in self._other_ranks:
             buckets[put.slot, : put.size] = self.buckets[put.slot, : put.size]
+            _wait_until_written(buckets)
         return super().send(put)
 
 
@@ -84,8 +92,6 @@ class BroadcastLink(Link):
         self._caller, self.id, self.buckets = caller, connecting.result().link_id, self._group.buckets
 
     def send(self, put: SyncPut) -> list[Future[Any]]:
-        if self.buckets.is_cuda:
-            torch.cuda.current_stream(self.buckets.device).synchronize()
         return [*super().send(put), self._group.transfer(put.slot, put.size)]
 
     def close(self) -> None:

@@ -2,8 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -48,6 +49,17 @@ def _same_memory(a: Any, b: Any) -> bool:
         and a.device == b.device
         and a.is_set_to(b)
     )
+
+
+def on_callers_stream(step: Callable[..., Any]) -> Callable[..., Any]:
+    """For running on another thread, behind the GPU work that this one has queued."""
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def run(*arguments: Any) -> Any:
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            return step(*arguments)
+
+    return run
 
 
 class Sync:
@@ -105,7 +117,7 @@ class Sync:
                 wait_for_all(self._in_transit[slot])
                 size = values.numel() * dtype.itemsize
                 target = link.buckets[slot, self._filled : self._filled + size].view(dtype).view(values.shape)
-                self._ledger.record(name, checked_copy(values, target, row * width, width))
+                checked_copy(values, target, row * width, width, partial(self._ledger.tally, name))
                 self._pieces.append(Piece(name, dtype_name(dtype), tuple(tensor.shape), row, len(values), self._filled))
                 self._filled += -(-size // _PIECE_ALIGNMENT) * _PIECE_ALIGNMENT
                 row += len(values)
@@ -142,6 +154,7 @@ class Sync:
 
     def _send_bucket(self) -> None:
         if self._link and self._pieces:
+            self._ledger.check_values()
             number, slot = self._buckets_sent, self._buckets_sent % SLOTS
             put = SyncPut(
                 sync_id=self._opened.sync_id, pieces=self._pieces, number=number, slot=slot, size=self._filled

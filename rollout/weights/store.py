@@ -4,7 +4,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Ops, Tally, Weight
+from rollout.kernels.interface import Ops, Weight
 from rollout.kernels.memory import Arena, Block
 from rollout.protocol.commands import Piece, Schema
 from rollout.protocol.errors import SyncError
@@ -48,20 +48,20 @@ class Transaction:
             views.append(bucket[piece.offset : stop].view(dtype).view(shape))
         for piece, values in zip(pieces, views, strict=True):
             self.write(piece.name, piece.first_row, values)
+        self.ledger.check_values()  # after this wait the bucket may be filled again
 
     def write(self, name: str, first_row: int, values: Tensor) -> None:
         """Stores this rank's part of rows that the ledger has admitted."""
         place = self._layout.places[self.ledger.canonical(name)]
         start, stop = max(first_row, place.rows.start), min(first_row + len(values), place.rows.stop)
         self.bytes += values.nbytes
-        tally = Tally(0, finite=True, rounded=False)
         if start < stop:
             self.touched = True
             part = values[start - first_row : stop - first_row]
             part = part[:, place.columns.start : place.columns.stop] if part.dim() > 1 else part
             weight, row = self.target.weights[place.parameter], place.parameter_row + start - place.rows.start
-            tally = self._ops.write_rows(weight, row, part.to(self._ops.device), place.index(start), place.width)
-        self.ledger.record(name, tally)
+            tally = self.ledger.tally(name, self._ops.device)
+            self._ops.write_rows(weight, row, part, place.index(start), place.width, tally)
 
     def finish(self, partial: bool) -> dict[str, tuple[int, int]]:
         """Checks that the sync is whole. Returns, by name, where this rank's shard starts and its checksum."""
@@ -76,6 +76,7 @@ class WeightStore:
         self.schema = Schema(shapes, layout.aliases, dtype_name(ops.weight_dtype), may_round)
         self.live = Copy(layout, ops)
         self.staged = Copy(layout, ops) if staging else None
+        self.swaps = staging and not ops.is_cuda  # on a GPU the live weights keep their addresses, for the graphs
         self.transaction: Transaction | None = None
         self._layout, self._ops = layout, ops
 
@@ -92,24 +93,17 @@ class WeightStore:
         source, written, self.transaction = self.transaction.target, self.transaction.ledger.written, None
         if source is self.live:
             return
-        if self._ops.device.type == "cpu" and len(written) == len(self._layout.places):
+        if len(written) < len(self._layout.places):
+            for name in written:
+                place = self._layout.places[name]
+                new, old = source.weights[place.parameter], self.live.weights[place.parameter]
+                self._ops.copy_rows(new, old, place.parameter_row, len(place.rows))
+        elif self.swaps:
             self.live, self.staged = source, self.live
-            return
-        for name in written:  # on a GPU the live weights keep their addresses
-            place = self._layout.places[name]
-            new, old = source.weights[place.parameter], self.live.weights[place.parameter]
-            self._ops.copy_rows(new, old, place.parameter_row, len(place.rows))
+        else:
+            self.live.arena.bytes.copy_(source.arena.bytes)
 
     def abort(self) -> bool:
         """Returns whether the live weights were left half written."""
         transaction, self.transaction = self.transaction, None
         return bool(transaction and transaction.touched and transaction.target is self.live)
-
-    def release(self, keep_weights: bool) -> None:
-        self.live.arena.release(keep_contents=keep_weights)
-        if self.staged:
-            self.staged.arena.release()
-
-    def restore(self) -> None:
-        for copy in filter(None, (self.live, self.staged)):
-            copy.arena.restore()

@@ -1,5 +1,6 @@
 """A rank's process. Its one argument is its settings, as JSON."""
 
+import os
 import sys
 
 import msgspec
@@ -11,6 +12,9 @@ from rollout.worker.pulse import Pulse
 def main() -> None:
     settings = msgspec.json.decode(sys.argv[1], type=RankSettings)
     pulse = Pulse(settings)
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+    if settings.options.kernels == "triton" and settings.options.device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which torch may do
     with pulse.fatal_errors():
         with pulse.doing("importing torch", patient=True):
             from rollout.worker.startup import serve

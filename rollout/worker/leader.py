@@ -1,53 +1,50 @@
 """Rank 0's loop: receive, plan, run, report."""
 
 import dataclasses
-import time
 from typing import Any
 
 import msgspec
 import zmq
 
 from rollout.protocol.errors import InvalidState
-from rollout.protocol.plan import Change
-from rollout.protocol.ranks import Cancel, CommitSync, Control, LoopMessage, OpenSync, Outputs, Submit
+from rollout.protocol.ranks import Cancel, CommitSync, Control, LoopMessage, OpenSync, Outputs, SteerSync, Submit
 from rollout.protocol.results import ModelInfo, Status
 from rollout.scheduler.scheduler import Limits, Scheduler
 from rollout.worker.pulse import Pulse
+from rollout.worker.stepper import Stepper
 from rollout.worker.swap import Swap
 from rollout.worker.team import Team
 
 
 class Leader:
     def __init__(self, info: ModelInfo, limits: Limits, team: Team, pulse: Pulse) -> None:
-        self._info, self._team, self._pulse = info, team, pulse
+        self._info, self._pulse = info, pulse
         self._scheduler = Scheduler(limits)
-        self._swap = Swap(self._scheduler, team, pulse, info.staging)
+        self._stepper = Stepper(self._scheduler, team, pulse)
+        self._swap = Swap(self._scheduler, self._stepper, pulse, info.staging)
         self._paused = self._asleep = False
 
     def run(self, inbox: zmq.Socket) -> None:
         decoder = msgspec.msgpack.Decoder(LoopMessage)
         while True:
-            while not self._can_step or inbox.poll(0):
+            if inbox.get(zmq.EVENTS) or not (self._can_step or self._scheduler.steps_in_flight):
                 self._handle(decoder.decode(inbox.recv()))
-                self._swap.advance(self._is_stopped)
-            self._step()
+            elif self._can_step:
+                self._stepper.step()
+            else:
+                self._stepper.drain()
             self._swap.advance(self._is_stopped)
 
     def _is_stopped(self) -> bool:
-        return self._paused or self._asleep or not self._team.has_weights
+        return self._paused or self._asleep or not self._stepper.has_weights
 
     @property
     def _can_step(self) -> bool:
         return self._scheduler.has_work and not self._is_stopped() and not self._swap.halts_generation
 
-    def _step(self) -> None:
-        started = time.perf_counter()
-        step = self._scheduler.plan()
-        if deltas := self._scheduler.accept(self._team.run(step), self._swap.version):
-            self._pulse.send(Outputs(deltas))
-        self._swap.note_step(time.perf_counter() - started, len(step.tokens) == len(step.output_sources))
-
     def _handle(self, message: LoopMessage) -> None:
+        if not isinstance(message, Submit | Cancel) and message != Control("status", call=message.call):
+            self._stepper.drain()
         try:
             match message:
                 case Submit():
@@ -60,6 +57,9 @@ class Leader:
                     self._pulse.reply(message.call, self._control(message))
                 case OpenSync():
                     self._swap.begin(message)
+                case SteerSync():
+                    self._swap.steer(message.action)
+                    self._pulse.reply(message.call)
                 case CommitSync():
                     self._swap.commit(message)
         except InvalidState as error:
@@ -68,7 +68,7 @@ class Leader:
     def _submit(self, message: Submit) -> None:
         if self._asleep and message.refuse_if_asleep:
             raise InvalidState("The engine is asleep, so this call could never return. Call wake() first")
-        if not self._asleep and not self._team.has_weights:
+        if not self._asleep and not self._stepper.has_weights:
             raise InvalidState(
                 "The engine has no weights: they were discarded, never loaded, or left half written by a failed sync. "
                 "Send a complete sync"
@@ -84,15 +84,13 @@ class Leader:
                 if self._swap.open:
                     raise InvalidState("The engine cannot sleep during a sync. Commit or abort it first")
                 self._scheduler.drop_kv()
-                self._team.run(Change(message.action))
+                self._stepper.change(message.action)
                 self._asleep = True
-            case "wake":
-                self._team.run(Change("wake"))
-                self._asleep = False
+            case "wake" | "wake_weights":
+                self._stepper.change(message.action)
+                self._asleep &= message.action != "wake"
             case "flush":
                 self._scheduler.forget_cache()
-            case "abort_sync":
-                self._swap.abort()
             case "status":
                 return self._status()
         return None
@@ -102,10 +100,10 @@ class Leader:
         return Status(
             **msgspec.structs.asdict(self._info),
             **dataclasses.asdict(scheduler.counters),
-            version=self._swap.version,
+            version=self._stepper.version,
             paused=self._paused,
             asleep=self._asleep,
-            has_weights=self._team.has_weights,
+            has_weights=self._stepper.has_weights,
             halted_for_sync=self._swap.halts_generation,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),

@@ -11,8 +11,9 @@ _NEVER = 7 * 24 * 3600.0  # the front watches the ranks, and can tell a slow one
 
 
 class RankGroup:
-    def __init__(self, folder: str, rank: int, size: int, device: torch.device) -> None:
-        self._rank, self._size, self._device = rank, size, device
+    def __init__(self, folder: str, rank: int, size: int, device: torch.device, deterministic: bool) -> None:
+        self._size, self._device = size, device
+        self._sums_in_order = deterministic or device.type == "cpu"
         self._group = join_group(dist.FileStore(f"{folder}/store", size), rank, size, device, "127.0.0.1", _NEVER)
 
     def _gather(self, part: Tensor) -> list[Tensor]:
@@ -21,9 +22,11 @@ class RankGroup:
         return parts
 
     def sum(self, rows: RowCount, x: Tensor) -> None:
-        # In rank order. A ring's order depends on a value's place in the batch, and so would its last bit.
-        first, *others = self._gather(x[:rows])
-        x[:rows] = sum(others, first)
+        if self._sums_in_order:  # a ring's order depends on a value's place in the batch, and so would its last bit
+            first, *others = self._gather(x[:rows])
+            x[:rows] = sum(others, first)
+        else:
+            self._group.allreduce([x[:rows]], dist.AllreduceOptions()).wait()
 
     def join_columns(self, rows: RowCount, x: Tensor, parts: list[range]) -> None:
         if int(rows):

@@ -39,8 +39,14 @@ class Receiver:
         self._bucket_bytes = bucket_bytes
         self._link: OwnedRing | BroadcastGroup | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._writer = ThreadPoolExecutor(1, "rollout-writer")  # one thread, so pieces are written in order
+        # One thread, so that pieces are written in order.
+        self._writer = ThreadPoolExecutor(1, "rollout-writer", self._take_own_stream)
         threading.Thread(target=lambda: asyncio.run(self._serve()), name="rollout-receiver", daemon=True).start()
+
+    def _take_own_stream(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            torch.cuda.set_stream(torch.cuda.Stream(self._device))
 
     async def _serve(self) -> None:
         with self._pulse.fatal_errors():
@@ -83,17 +89,18 @@ class Receiver:
 
         def run() -> Any:
             with self._pulse.doing("writing weights"):
-                result = job(transaction)
-                if self._device.type == "cuda":
-                    torch.cuda.synchronize(self._device)  # the bucket is about to be filled again
-                return result
+                try:
+                    return job(transaction)
+                finally:
+                    if self._device.type == "cuda":  # no write may land after an abort or a commit
+                        torch.cuda.current_stream().synchronize()
 
         return await asyncio.wrap_future(self._writer.submit(run))
 
     async def _connect(self, message: Connect) -> Ring | None:
         self._close_link()
         if message.rendezvous is None:
-            self._link = OwnedRing(self._bucket_bytes)
+            self._link = OwnedRing(self._bucket_bytes, self._device)
             return self._link.address
         rank, options = self._settings.rank, self._settings.options
         self._link = join_trainer(

@@ -1,12 +1,12 @@
 """Carries out plans on one rank. Every rank runs this same code on the same plans."""
 
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rollout.kernels.interface import Batch, Ops, RowCount
+from rollout.kernels.interface import Batch, HostBatch, Ops, to_device, upload
 from rollout.kernels.memory import Arena
 from rollout.models.config import ModelConfig
 from rollout.models.decoder import Decoder, activation_widths
@@ -17,39 +17,28 @@ from rollout.scheduler.scheduler import Limits
 from rollout.weights.store import Copy, WeightStore
 from rollout.worker.memory_plan import kv_block, working_blocks
 from rollout.worker.peers import RankGroup
-from rollout.worker.sampler import Sampler
-
-
-def _upload(buffer: Tensor, values: list[int]) -> None:
-    buffer[: len(values)] = torch.from_numpy(np.array(values, np.int32))
+from rollout.worker.sampler import Results, Sampler
 
 
 class Runner:
     def __init__(
         self, config: ModelConfig, shard: Shard, ops: Ops, limits: Limits, store: WeightStore, peers: RankGroup | None
     ) -> None:
-        def integers(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=ops.device)
-
-        self.ops, self.store, self._peers = ops, store, peers
+        self.ops, self.store, self._peers, self._heads = ops, store, peers, shard.heads
         blocks = working_blocks(config, shard, ops, limits) | {"kv": kv_block(config, shard, ops, limits.pages)}
         self._arena = Arena(list(blocks.values()), ops.device)
         buffers = dict(zip(blocks, self._arena.tensors, strict=True))
         self._kv, self._logits = buffers["kv"], buffers["logits"][:, : config.vocab_size]
-        self._batch = Batch(
-            rows=RowCount(),
-            tokens=integers(limits.step_tokens),
-            positions=integers(limits.step_tokens),
-            slots=integers(limits.step_tokens),
-            page_table=integers(limits.max_running, -(-limits.max_model_len // limits.page_tokens)),
-            output_rows=RowCount(),
-            output_sources=integers(limits.max_running),
-        )
+        pages = -(-limits.max_model_len // limits.page_tokens)
+        self._batch = Batch.empty(ops.device, limits.step_tokens, limits.max_running, pages)
+        self._page_table = np.zeros((limits.max_running, pages), np.int32)
         activations = {name: buffers[name][:, :width] for name, width in activation_widths(config, shard).items()}
         cos_sin = config.cos_sin(limits.max_model_len).to(ops.device)
         self._model = Decoder(config, shard, ops, peers, activations, cos_sin)
-        self._sampler = Sampler(ops, self._batch.output_rows, self._logits, buffers["seen"])
-        self._programs = {copy: self._record(copy) for copy in (store.live, store.staged) if copy}
+        self._sampler = Sampler(ops, self._batch, self._logits, buffers["seen"])
+        served = (store.live, store.staged) if store.swaps else (store.live,)
+        self._programs = {copy: self._record(copy) for copy in served if copy}
+        self._launched: deque[tuple[Callable[[], None], Results]] = deque()
         self._asleep = False
         self.has_weights = False
 
@@ -58,52 +47,72 @@ class Runner:
             self._model.forward(copy.weights, self._batch, self._kv, self._logits)
             self._sampler.draw()
 
-        return self.ops.record(step)
+        return self.ops.record(step, self._batch, self._heads)
 
     def warm_up(self) -> None:
-        self.step(Step([Seat(0, SamplingParams(), 0, [])], [(0, 0, 0)], [0], [0], [0], [0], [-1]))
+        self.launch(Step([Seat(0, SamplingParams(), 0, [])], [(0, 0, 0)], [0], [0], [0], [0], [-1]))
+        self.collect()
 
-    def step(self, step: Step) -> Drawn:
-        batch, drawn = self._batch, Drawn()
-        for seat in step.seats:
-            self._sampler.seat(seat)
-        if step.new_pages:
-            slots, indices, pages = torch.from_numpy(np.array(step.new_pages, np.int32)).to(self.ops.device).T
-            batch.page_table[slots, indices] = pages
-        if step.tokens:
-            batch.rows.set(len(step.tokens))
-            batch.output_rows.set(len(step.output_sources))
-            _upload(batch.tokens, step.tokens)
-            _upload(batch.positions, step.positions)
-            _upload(batch.slots, step.slots)
-            _upload(batch.output_sources, step.output_sources)
-            self._sampler.prepare(step)
-            self._programs[self.store.live]()
-            drawn = self._sampler.collect()
-        for source, target in step.page_copies:
-            self._kv[:, target] = self._kv[:, source]
-        return drawn
+    def launch(self, step: Step) -> None:
+        """Queues a step behind the one that is running, and does not wait."""
+        batch, device = self._batch, self.ops.device
+        tokens, positions, slots = np.array([step.tokens, step.positions, step.slots], np.int32)
+        host, sources = HostBatch(positions, slots, self._page_table), np.array(step.output_sources, np.int32)
+        results = self._sampler.plan(step, slots[sources], positions[sources])
+
+        def before() -> None:
+            if step.new_pages:
+                changes = np.array(step.new_pages, np.int32).T.copy()
+                self._page_table[changes[0], changes[1]] = changes[2]
+                lines, columns, pages = to_device(changes, device)
+                batch.page_table[lines, columns] = pages
+            self._sampler.load(step.seats, results)
+            if step.tokens:
+                batch.load(host)
+                batch.output_rows.set(len(sources))
+                upload(batch.tokens, tokens)
+                upload(batch.output_sources, sources)
+                self.ops.plan(batch, self._heads, host)
+
+        def after() -> None:
+            self._sampler.copy_out(results)
+            for source, target in step.page_copies:
+                self._kv[:, target] = self._kv[:, source]
+
+        program = self._programs[self.store.live] if step.tokens else lambda: None
+        self._launched.append((self.ops.launch(before, program, after), results))
+
+    def collect(self) -> Drawn:
+        """Waits for the oldest step that was launched."""
+        wait, results = self._launched.popleft()
+        wait()
+        return results.read()
 
     def change(self, change: Change) -> None:
         """Returns when all ranks have made the change."""
+        assert not self._launched
+        store = self.store
         match change.action:
             case "sleep" | "sleep_discarding":
                 self._asleep, self.has_weights = True, self.has_weights and change.action == "sleep"
                 self._arena.release()
+                store.live.arena.release(keep_contents=self.has_weights)
+            case "wake_weights":
+                store.live.arena.restore()
             case "wake":
                 self._asleep = False
-                self.store.restore()
-                self._arena.restore()
+                for arena in (store.live.arena, self._arena, *([store.staged.arena] if store.staged else [])):
+                    arena.restore()
             case "open_staged" | "open_in_place":
-                self.store.open(staged=change.action == "open_staged")
+                store.open(staged=change.action == "open_staged")
             case "commit":
-                self.store.commit()
+                store.commit()
                 self.has_weights = True
             case "abort":
-                self.has_weights &= not self.store.abort()
+                self.has_weights &= not store.abort()
+        if self._asleep and store.staged and not store.transaction:
+            store.staged.arena.release()
+        if self.ops.is_cuda:
+            torch.cuda.current_stream().synchronize()
         if self._peers:
             self.has_weights = bool(self._peers.least(self.has_weights))
-        if self._asleep and not self.store.transaction:
-            self.store.release(keep_weights=self.has_weights)
-        if self.ops.device.type == "cuda":
-            torch.cuda.synchronize()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Draw, Ops, RowCount
+from rollout.kernels.interface import Batch, Draw, Ops, to_device, upload
 from rollout.protocol.params import SamplingParams
 from rollout.protocol.plan import Drawn, Seat, Step
 
@@ -29,52 +29,76 @@ def _wants_mask(params: SamplingParams) -> bool:
     return params.return_sampling_mask and params.filters
 
 
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+class Results:
+    """One step's draws: what to ask for, and copies of the answers that the next step cannot overwrite."""
+
+    def __init__(self, draws: np.ndarray, detailed: dict[int, SamplingParams]) -> None:
+        self.draws = draws
+        self._ranked = {output: params.top_logprobs for output, params in detailed.items() if params.top_logprobs}
+        self._masked = [output for output, params in detailed.items() if _wants_mask(params)]
+
+    def copy_out(self, tokens: Tensor, logprobs: Tensor, distributions: Tensor) -> None:
+        """In stream order, with no wait."""
+
+        def rows(outputs: list[int]) -> Tensor:
+            return distributions.index_select(0, to_device(np.array(outputs), tokens.device))
+
+        self._tokens, self._logprobs = _to_host(tokens[: len(self.draws)]), _to_host(logprobs[: len(self.draws)])
+        if self._ranked:
+            most = min(max(self._ranked.values()), distributions.shape[1])
+            self._top = [_to_host(part) for part in rows(list(self._ranked)).topk(most)]
+        if self._masked:
+            self._kept = _to_host(rows(self._masked) > -np.inf)
+
+    def read(self) -> Drawn:
+        drawn = Drawn(self._tokens.tolist(), self._logprobs.tolist())
+        for line, (output, count) in enumerate(self._ranked.items()):
+            values, ids = (part[line, :count].tolist() for part in self._top)
+            drawn.top_logprobs[output] = {id: value for id, value in zip(ids, values, strict=True) if value > -np.inf}
+        for line, output in enumerate(self._masked):
+            drawn.masks[output] = np.flatnonzero(self._kept[line].numpy()).tolist()
+        return drawn
+
+
 class Sampler:
-    def __init__(self, ops: Ops, rows: RowCount, logits: Tensor, seen: Tensor) -> None:
+    def __init__(self, ops: Ops, batch: Batch, logits: Tensor, seen: Tensor) -> None:
         slots = len(logits)
-        self._ops, self._rows, self._logits, self._seen = ops, rows, logits, seen
+        self._ops, self._batch, self._logits, self._seen = ops, batch, logits, seen
         self._params = [SamplingParams()] * slots
         self._settings = np.zeros((slots, len(Draw)))
         self._seeds = np.zeros(slots, np.uint64)
         self._draws = torch.zeros(slots, len(Draw), dtype=torch.float64, device=ops.device)
-        self._tokens = torch.zeros(slots, dtype=torch.int32, device=ops.device)
         self._logprobs = torch.zeros(slots, device=ops.device)
-        self._detailed: list[tuple[int, SamplingParams]] = []  # the outputs that need more than their token
 
-    def seat(self, seat: Seat) -> None:
-        slot, params = seat.slot, seat.params
-        self._params[slot], self._seeds[slot] = params, seat.seed % 2**64
-        filters = (params.temperature, params.top_k, params.top_p, params.min_p, params.repetition_penalty)
-        self._settings[slot, : Draw.UNIFORM] = (*filters, bool(params.top_logprobs or _wants_mask(params)), slot)
-        if seat.history:
-            self._seen[slot] = 0
-            self._seen[slot, seat.history] = 1
-
-    def prepare(self, step: Step) -> None:
-        slots = [step.slots[row] for row in step.output_sources]
+    def plan(self, step: Step, slots: np.ndarray, positions: np.ndarray) -> Results:
+        """Host work alone. `slots` and `positions` are those of the step's outputs."""
+        for seat in step.seats:
+            slot, params = seat.slot, seat.params
+            self._params[slot], self._seeds[slot] = params, seat.seed % 2**64
+            filters = (params.temperature, params.top_k, params.top_p, params.min_p, params.repetition_penalty)
+            self._settings[slot, : Draw.UNIFORM] = (*filters, bool(params.top_logprobs or _wants_mask(params)), slot)
         draws = self._settings[slots]
-        draws[:, Draw.UNIFORM] = uniforms(
-            self._seeds[slots], np.array([step.positions[r] for r in step.output_sources])
-        )
-        draws[:, Draw.FORCED] = step.forced
+        draws[:, Draw.UNIFORM], draws[:, Draw.FORCED] = uniforms(self._seeds[slots], positions), step.forced
         if max(step.forced, default=-1) >= 0:
             for column, value in _PLAIN.items():
                 draws[draws[:, Draw.FORCED] >= 0, column] = value
-        self._detailed = [(int(i), self._params[slots[i]]) for i in draws[:, Draw.KEEP_LOGPROBS].nonzero()[0]]
-        self._draws[: len(slots)] = torch.from_numpy(draws)
+        detailed = draws[:, Draw.KEEP_LOGPROBS].nonzero()[0].tolist()
+        return Results(draws, {output: self._params[slots[output]] for output in detailed})
+
+    def load(self, seats: list[Seat], results: Results) -> None:
+        for seat in seats:
+            if seat.history:
+                self._seen[seat.slot].zero_().index_fill_(0, to_device(np.array(seat.history), self._ops.device), 1)
+        upload(self._draws, results.draws)
 
     def draw(self) -> None:
         """Part of the recorded step."""
-        self._ops.sample(self._rows, self._logits, self._draws, self._seen, self._tokens, self._logprobs)
+        batch = self._batch
+        self._ops.sample(batch.output_rows, self._logits, self._draws, self._seen, batch.drawn, self._logprobs)
 
-    def collect(self) -> Drawn:
-        drawn = Drawn(self._tokens[: self._rows].tolist(), self._logprobs[: self._rows].tolist())
-        for output, params in self._detailed:
-            logprobs = self._logits[output]
-            if params.top_logprobs:
-                values, ids = logprobs.topk(min(params.top_logprobs, len(logprobs)))
-                pairs = zip(ids.tolist(), values.tolist(), strict=True)
-                drawn.top_logprobs[output] = {token: value for token, value in pairs if value > -np.inf}
-            if _wants_mask(params):
-                drawn.masks[output] = (logprobs > -np.inf).nonzero()[:, 0].tolist()
-        return drawn
+    def copy_out(self, results: Results) -> None:
+        results.copy_out(self._batch.drawn, self._logprobs, self._logits)

@@ -8,7 +8,6 @@ import torch
 import zmq
 from huggingface_hub import snapshot_download
 
-from rollout.kernels.backends import ops_for
 from rollout.models.config import read_config
 from rollout.models.sharding import layout_of, shard_of
 from rollout.protocol.errors import StartupError
@@ -18,6 +17,7 @@ from rollout.weights.checkpoint import Checkpoint, checkpoint_files, load_random
 from rollout.weights.layout import DTYPES
 from rollout.weights.store import WeightStore
 from rollout.worker import machine
+from rollout.worker.kernel_choice import check_kernels, choose_ops
 from rollout.worker.leader import Leader
 from rollout.worker.memory_plan import plan_memory
 from rollout.worker.peers import RankGroup
@@ -50,30 +50,31 @@ def serve(settings: RankSettings, pulse: Pulse) -> None:
     torch.set_num_threads(1)  # the kernels have threads of their own
     device = machine.rank_device(options.device, rank, ranks)
     if device.type == "cuda":
-        if options.deterministic:
-            raise StartupError("deterministic=True is not available on a GPU. On CPU results always are")
         torch.cuda.set_device(device)
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     threads = options.threads or max(1, machine.usable_cores() // ranks)
 
     with pulse.doing("reading the config", patient=True):
         config = read_config(folder, options.trust_remote_code)
         shard = shard_of(config, rank, ranks)
-        peers = RankGroup(settings.sockets, rank, ranks, device) if ranks > 1 else None
+        peers = RankGroup(settings.sockets, rank, ranks, device, options.deterministic) if ranks > 1 else None
         free = machine.free_bytes(device, ranks)
         free = peers.least(free) if peers else free
 
     checkpoint, dtype = None, DTYPES.get(options.dtype, config.dtype)
     if options.initial_weights == "checkpoint":
         if not Path(options.model).is_dir():  # refuse a model that cannot fit before downloading it
-            plan_memory(options, config, shard, ops_for(device, dtype, threads), free)
+            plan_memory(options, config, shard, choose_ops(options, config, device, dtype, threads), free)
         with pulse.doing("downloading weights", patient=True):
             checkpoint = _open_checkpoint(options.model, folder)
         dtype = DTYPES.get(options.dtype, checkpoint.dtype)
-    ops = ops_for(device, torch.float32 if dtype == torch.float64 else dtype, threads)
+    ops = choose_ops(options, config, device, dtype, threads)
     plan = plan_memory(options, config, shard, ops, free)
     store = WeightStore(layout_of(config, shard), ops, may_round=options.dtype != "auto", staging=plan.staging)
 
     with pulse.doing("compiling kernels", patient=True):
+        check_kernels(choose_ops(options, config, device, dtype, threads), config, shard)
         runner = Runner(config, shard, ops, plan.limits, store, peers)
     if options.initial_weights != "none":
         chunks = 0

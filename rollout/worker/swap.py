@@ -4,39 +4,43 @@ import time
 from collections.abc import Callable
 
 from rollout.protocol.errors import InvalidState, SyncError
-from rollout.protocol.plan import Change
 from rollout.protocol.ranks import CommitSync, Committed, OpenSync, Outputs
 from rollout.protocol.results import FinishReason
 from rollout.scheduler.scheduler import Scheduler
 from rollout.worker.pulse import Pulse
-from rollout.worker.team import Team
+from rollout.worker.stepper import Stepper
 
 
 class Swap:
-    def __init__(self, scheduler: Scheduler, team: Team, pulse: Pulse, can_stage: bool) -> None:
-        self.version = 0
+    def __init__(self, scheduler: Scheduler, stepper: Stepper, pulse: Pulse, can_stage: bool) -> None:
         self.open: OpenSync | None = None
-        self.halts_generation = False
-        self._scheduler, self._team, self._pulse, self._can_stage = scheduler, team, pulse, can_stage
+        self._in_place = False
+        self._scheduler, self._stepper, self._pulse, self._can_stage = scheduler, stepper, pulse, can_stage
         self._staged = False
         self._waiting: tuple[int, Callable[[], None]] | None = None  # a call, and what to do once samples allow it
         self._reporting: int | None = None  # a commit's call, answered when `_interrupted` is empty
         self._interrupted: dict[int, int] = {}  # sample id, and its length at the commit
-        self._last_step_end = self._usual_step = self._next_token_due = 0.0
+        self._next_token_due = 0.0
+        self._halts = 0
 
-    def note_step(self, seconds: float, only_decoded: bool) -> None:
-        self._last_step_end = time.perf_counter()
-        if only_decoded:
-            self._usual_step = seconds
+    @property
+    def halts_generation(self) -> bool:
+        return self._in_place or self._halts > 0
+
+    def steer(self, action: str) -> None:
+        if action == "abort":
+            self._abort()
+        else:
+            self._halts += 1 if action == "halt" else -1
 
     def begin(self, message: OpenSync) -> None:
-        if message.partial and not self._team.has_weights:
+        if message.partial and not self._stepper.has_weights:
             raise InvalidState("The engine has no whole set of weights to change. Send a complete sync")
-        self.open, self._staged = message, self._can_stage and self._team.has_weights
+        self.open, self._staged = message, self._can_stage and self._stepper.has_weights
 
         def start() -> None:
-            self._team.run(Change("open_staged" if self._staged else "open_in_place"))
-            self.halts_generation = not self._staged
+            self._stepper.change("open_staged" if self._staged else "open_in_place")
+            self._in_place = not self._staged
             self._pulse.reply(message.call)
 
         if self._staged:
@@ -48,10 +52,10 @@ class Swap:
         def apply() -> None:
             assert self.open
             scheduler, keep = self._scheduler, self.open.in_flight == "keep"
-            self._team.run(Change("commit"))
-            self.version = self.version + 1 if message.version is None else message.version
+            self._stepper.change("commit")
+            self._stepper.version = self._stepper.version + 1 if message.version is None else message.version
             self._interrupted = {s.id: len(s.tokens) for s in scheduler.running.values() if s.has_output or not keep}
-            self._next_token_due = self._last_step_end + self._usual_step
+            self._next_token_due = self._stepper.last_step_end + self._stepper.usual_step_seconds
             scheduler.forget_cache() if keep else scheduler.drop_kv()
             self._close()
             self._reporting = message.call
@@ -61,15 +65,15 @@ class Swap:
         else:
             apply()
 
-    def abort(self) -> None:
+    def _abort(self) -> None:
         self._interrupted = {}
         if self._waiting:
             self._pulse.reply(self._waiting[0], SyncError("The sync was aborted"))
         if self.open:
-            had_weights = self._team.has_weights
-            self._team.run(Change("abort"))
+            had_weights = self._stepper.has_weights
+            self._stepper.change("abort")
             self._close()
-            if had_weights and not self._team.has_weights:
+            if had_weights and not self._stepper.has_weights:
                 self._end_samples("error", "A sync that was writing into the live weights failed")
                 self._scheduler.drop_kv()
 
@@ -102,7 +106,7 @@ class Swap:
         if stopped or not self._interrupted:
             stall = max(0.0, time.perf_counter() - self._next_token_due) if stalled else 0.0
             self._reporting = None
-            self._pulse.reply(call, Committed(self.version, self._staged, stall))
+            self._pulse.reply(call, Committed(self._stepper.version, self._staged, stall))
 
     def _when_settled(self, call: int, action: Callable[[], None]) -> None:
         assert self.open
@@ -119,4 +123,4 @@ class Swap:
 
     def _close(self) -> None:
         self.open = self._waiting = self._scheduler.admit_below = None
-        self.halts_generation = False
+        self._in_place = False

@@ -3,19 +3,23 @@
 import msgspec
 import zmq
 
-from rollout.protocol.plan import Change, Drawn, Step
+from rollout.protocol.plan import Change, Collect, Drawn, Plan, Step
 from rollout.protocol.ranks import RankSettings, open_socket
 from rollout.worker.pulse import Pulse
 from rollout.worker.runner import Runner
 
 
-def _carry_out(plan: Step | Change, runner: Runner, pulse: Pulse) -> Drawn:
-    if isinstance(plan, Step):
-        with pulse.doing("running a step", runner.ops.progress):
-            return runner.step(plan)
-    with pulse.doing(f"changing its memory ({plan.action})"):
-        runner.change(plan)
-    return Drawn()
+def _carry_out(plan: Plan, runner: Runner, pulse: Pulse) -> Drawn | None:
+    activity = f"changing its memory ({plan.action})" if isinstance(plan, Change) else "running a step"
+    with pulse.doing(activity, runner.ops.progress):
+        match plan:
+            case Step():
+                runner.launch(plan)
+            case Collect():
+                return runner.collect()
+            case Change():
+                runner.change(plan)
+    return None
 
 
 class Team:
@@ -32,7 +36,7 @@ class Team:
     def has_weights(self) -> bool:
         return self._runner.has_weights
 
-    def run(self, plan: Step | Change) -> Drawn:
+    def run(self, plan: Plan) -> Drawn | None:
         if self._followers:
             encoded = msgspec.msgpack.encode(plan)
             for follower in self._followers:
@@ -41,6 +45,6 @@ class Team:
 
 
 def follow(inbox: zmq.Socket, runner: Runner, pulse: Pulse) -> None:
-    decoder = msgspec.msgpack.Decoder(Step | Change)
+    decoder = msgspec.msgpack.Decoder(Plan)
     while True:
         _carry_out(decoder.decode(inbox.recv()), runner, pulse)

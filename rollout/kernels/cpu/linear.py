@@ -70,6 +70,7 @@ def embed(
     scratch: Stored,
     count: Longs,
     tokens: Ints,
+    drawn: Ints,
     table: Stored,
     first_token: int,
     table_rows: int,
@@ -81,7 +82,7 @@ def embed(
     gathered = word_pointer(scratch)
     first, stop = share_of(count[0], share, shares)
     for row in range(first, stop):
-        token = tokens[row] - first_token
+        token = (tokens[row] if tokens[row] >= 0 else drawn[-1 - tokens[row]]) - first_token
         present = 0 <= token < table_rows
         if present:
             words = word_pointer(table) + (token // PANEL * lines * PANEL + token % PANEL)

@@ -1,5 +1,6 @@
 """The op interface on the Numba kernels."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,9 @@ from rollout.kernels.cpu import attention, linear, packing, rowwise, sampling
 from rollout.kernels.cpu.compiler import compiled
 from rollout.kernels.cpu.tape import Argument, Tape, Threads
 from rollout.kernels.cpu.target import PANEL
-from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, Ops, RowCount, Tally, Weight
+from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, Ops, RowCount, Weight, common_stride
 
 _SHARES_A_THREAD = 16
-
-
-def _common_stride(*buffers: Tensor | None) -> int:
-    (stride,) = {buffer.stride(0) for buffer in buffers if buffer is not None}
-    return stride
 
 
 def _paging(batch: Batch, heads: Heads, cache: Tensor, qkv: Tensor) -> list[Argument]:
@@ -30,6 +26,7 @@ class CpuOps(Ops):
         super().__init__(torch.device("cpu"), weight_dtype, torch.float32)
         self._threads = Threads(threads)
         self._recording: Tape | None = None
+        self._queue: deque[Callable[[], None]] = deque()
 
     def row_stride(self, columns: int) -> int:
         stride = -(-columns // PANEL) * PANEL
@@ -41,10 +38,13 @@ class CpuOps(Ops):
     def page_values(self, heads: Heads) -> int:
         return heads.kv * attention.head_values(heads.size)
 
-    def write_rows(self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int) -> Tally:
+    def write_rows(
+        self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int, tally: Tensor
+    ) -> None:
         if len(weight.shape) == 1:
-            return packing.copy(values, weight.data[first_row : first_row + len(values)], first_index, index_stride)
-        return packing.pack(values, weight, first_row, first_index, index_stride)
+            packing.copy(values, weight.data[first_row : first_row + len(values)], first_index, index_stride, tally)
+        else:
+            packing.pack(values, weight, first_row, first_index, index_stride, tally)
 
     def copy_rows(self, source: Weight, target: Weight, first_row: int, rows: int) -> None:
         if len(source.shape) == 1:
@@ -52,13 +52,36 @@ class CpuOps(Ops):
         else:
             packing.copy_packed_rows(source, target, first_row, rows)
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+    def record(self, step: Callable[[], None], batch: Batch, heads: Heads) -> Callable[[], None]:
         self._recording = tape = Tape(self._threads)
         try:
             step()
         finally:
             self._recording = None
         return tape
+
+    def launch(
+        self, before: Callable[[], None], program: Callable[[], None], after: Callable[[], None]
+    ) -> Callable[[], None]:
+        """The helper threads start on a step at once. The caller joins them when it has nothing left to do but wait."""
+
+        def start() -> None:
+            before()
+            if isinstance(program, Tape):
+                program.start()
+
+        def wait() -> None:
+            assert self._queue[0] is start, "steps are waited for in order"
+            program()
+            after()
+            self._queue.popleft()
+            if self._queue:
+                self._queue[0]()
+
+        self._queue.append(start)
+        if len(self._queue) == 1:
+            start()
+        return wait
 
     def call(self, function: Callable[[], None]) -> None:
         if self._recording:
@@ -69,7 +92,7 @@ class CpuOps(Ops):
     def progress(self) -> int:
         return int(self._threads.pulse)
 
-    def _launch(self, kernel: Any, *arguments: Argument, shares_a_thread: int = 1) -> None:
+    def _add(self, kernel: Any, *arguments: Argument, shares_a_thread: int = 1) -> None:
         tape = self._recording or Tape(self._threads)
         reads_weights = "Stored" in kernel.__annotations__.values()
         function = compiled(kernel, self.weight_dtype if reads_weights else None)
@@ -79,25 +102,27 @@ class CpuOps(Ops):
 
     def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
         self._threads.reserve_scratch(table.shape[1])
-        self._launch(linear.embed, batch.rows, batch.tokens, table, first_token, *table.shape, out, out.stride(0))
+        self._add(
+            linear.embed, batch.rows, batch.tokens, batch.drawn, table, first_token, *table.shape, out, out.stride(0)
+        )
 
     def linear(self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
         outputs, inputs = weight.shape
         assert out.stride(0) >= -(-outputs // PANEL) * PANEL, "tiles write whole panels"
         operands = (rows, x, x.stride(0), weight, bias, inputs, outputs, out, out.stride(0))
-        self._launch(linear.linear, *operands, shares_a_thread=_SHARES_A_THREAD)
+        self._add(linear.linear, *operands, shares_a_thread=_SHARES_A_THREAD)
 
     def add_rms_norm(
         self, rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
     ) -> None:
-        stride = _common_stride(residual, update, out)
-        self._launch(rowwise.add_rms_norm, rows, residual, update, weight, float(eps), out, out.shape[1], stride)
+        stride = common_stride(residual, update, out)
+        self._add(rowwise.add_rms_norm, rows, residual, update, weight, float(eps), out, out.shape[1], stride)
 
     def silu_gate(self, rows: RowCount, gate_up: Tensor, out: Tensor) -> None:
-        self._launch(rowwise.silu_gate, rows, gate_up, gate_up.stride(0), out.shape[1], out, out.stride(0))
+        self._add(rowwise.silu_gate, rows, gate_up, gate_up.stride(0), out.shape[1], out, out.stride(0))
 
     def take_rows(self, rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
-        self._launch(rowwise.take_rows, rows, x, sources, out, out.shape[1], _common_stride(x, out))
+        self._add(rowwise.take_rows, rows, x, sources, out, out.shape[1], common_stride(x, out))
 
     def rotate_and_store(
         self,
@@ -110,17 +135,17 @@ class CpuOps(Ops):
         cache: Tensor,
     ) -> None:
         operands = _paging(batch, heads, cache, qkv)
-        self._launch(attention.rotate_and_store, *operands, *(norms or (None, None)), float(eps), cos_sin)
+        self._add(attention.rotate_and_store, *operands, *(norms or (None, None)), float(eps), cos_sin)
 
     def attend(self, batch: Batch, heads: Heads, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:
         context = batch.page_table.shape[1] * PAGE_TOKENS
         self._threads.reserve_scratch(attention.scratch_values(heads.query // heads.kv, heads.size, context))
         operands = _paging(batch, heads, cache, qkv)
-        self._launch(attention.attend, *operands, window, out, out.stride(0), shares_a_thread=attention.SHARES_A_THREAD)
+        self._add(attention.attend, *operands, window, out, out.stride(0), shares_a_thread=attention.SHARES_A_THREAD)
 
     def sample(
         self, rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor
     ) -> None:
         self._threads.reserve_scratch(sampling.scratch_values(logits.shape[1]))
         operands = (rows, logits, logits.stride(0), logits.shape[1], draws, seen, tokens, logprobs)
-        self._launch(sampling.sample, *operands, shares_a_thread=4)
+        self._add(sampling.sample, *operands, shares_a_thread=4)

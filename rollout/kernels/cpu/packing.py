@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from rollout.kernels.checked_copy import CHECKSUM_MODULUS, KEY_MULTIPLIER, as_rows
+from rollout.kernels.checked_copy import KEY_MULTIPLIER, as_rows
 from rollout.kernels.cpu import simd
 from rollout.kernels.cpu.compiler import compiled, helper
 from rollout.kernels.cpu.simd import (
@@ -37,7 +37,7 @@ from rollout.kernels.cpu.simd import (
 )
 from rollout.kernels.cpu.tape import invoke
 from rollout.kernels.cpu.target import LANES, PANEL
-from rollout.kernels.interface import Tally, Weight
+from rollout.kernels.interface import Weight
 
 _LOW_WORD = 0xFFFFFFFF
 _INFINITY_BITS = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
@@ -126,31 +126,27 @@ def _pack(
     _fence()
 
 
-def _run(kernel: Any, source: Tensor, dtype: torch.dtype, index: int, index_stride: int, *rest: Any) -> Tally:
-    source, rounded = as_rows(source), False
+def _run(kernel: Any, source: Tensor, dtype: torch.dtype, index: int, stride: int, tally: Tensor, *rest: Any) -> None:
+    source = as_rows(source)
     if source.dtype != dtype and {source.dtype, dtype} != _FUSED_CASTS:
         exact, source = source, source.to(dtype)
-        rounded = not torch.equal(source.to(exact.dtype), exact)
+        tally[2] |= not torch.equal(source.to(exact.dtype), exact)
     if source.stride(1) != 1:
         source = source.contiguous()
-    tally = torch.zeros(3, dtype=torch.int64)
-    function = compiled(kernel, dtype, source.dtype)
-    invoke(function, source, source.stride(0), *source.shape, index, index_stride, tally, *rest)
-    checksum, not_finite, dropped_bits = tally.tolist()
-    return Tally(checksum % CHECKSUM_MODULUS, not not_finite, rounded or bool(dropped_bits))
+    invoke(compiled(kernel, dtype, source.dtype), source, source.stride(0), *source.shape, index, stride, tally, *rest)
 
 
-def copy(source: Tensor, target: Tensor, first_index: int, index_stride: int) -> Tally:
+def copy(source: Tensor, target: Tensor, first_index: int, index_stride: int, tally: Tensor) -> None:
     assert source.shape == target.shape and target.is_contiguous()
-    return _run(_copy, source, target.dtype, first_index, index_stride, target)
+    _run(_copy, source, target.dtype, first_index, index_stride, tally, target)
 
 
-def pack(source: Tensor, weight: Weight, first_row: int, first_index: int, index_stride: int) -> Tally:
-    assert source.shape[1] == weight.shape[1] and 0 <= first_row <= weight.shape[0] - len(source)
+def pack(source: Tensor, weight: Weight, first_row: int, first_index: int, index_stride: int, tally: Tensor) -> None:
+    assert source.shape[1] == weight.shape[1] and 0 <= first_row <= weight.shape[0] - source.shape[0]
     assert weight.data.data_ptr() % 64 == 0
     stride = weight.shape[1] // 32 * 32 + 32
     scratch = torch.empty(LANES, stride, dtype=weight.data.dtype)
-    return _run(_pack, source, weight.data.dtype, first_index, index_stride, weight, first_row, scratch, stride)
+    _run(_pack, source, weight.data.dtype, first_index, index_stride, tally, weight, first_row, scratch, stride)
 
 
 def packed_values(rows: int, columns: int, dtype: torch.dtype) -> int:

@@ -40,7 +40,7 @@ def word(argument: Argument) -> int:
         case Weight():
             return argument.data.data_ptr()
         case RowCount():
-            return int(argument.cell.ctypes.data)
+            return argument.on_device.data_ptr()
         case float():
             return int(struct.unpack("q", struct.pack("d", argument))[0])
     return argument or 0
@@ -131,7 +131,15 @@ class Threads:
         if floats > self._scratch.shape[1]:
             self._scratch = torch.empty(self.count, -(-floats // 1024) * 1024)
 
-    def run(self, entries: np.ndarray) -> None:
+    def start(self, entries: np.ndarray) -> Callable[[], None]:
+        """Sets the helpers to work, and returns the caller's part, which ends when all is done."""
+
+        def join() -> None:
+            work(entries.ctypes.data, len(entries), counters.ctypes.data, 0, self.count, scratch, pulse)
+            for running in helpers:
+                if not running.cancel():
+                    running.result()
+
         work = _callable(compiled(_work), 7)
         counters = np.zeros((self.count + 1, len(entries) + _LINE), np.int64)
         tape = (entries.ctypes.data, len(entries), counters.ctypes.data)
@@ -140,10 +148,7 @@ class Threads:
             self._helpers.submit(work, *tape, thread, self.count, scratch + thread * stride, pulse)
             for thread in range(1, self.count)
         ]
-        work(*tape, 0, self.count, scratch, pulse)
-        for running in helpers:
-            if not running.cancel():
-                running.result()
+        return join
 
 
 class Tape:
@@ -153,6 +158,7 @@ class Tape:
         self._threads = threads
         self._parts: list[np.ndarray | Callable[[], None]] = []
         self._entries: list[list[int]] = []
+        self._started: Callable[[], None] | None = None
         self._kept_alive: list[Sequence[Argument]] = []
 
     def add_kernel(self, kernel: Any, shares: int, arguments: Sequence[Argument]) -> None:
@@ -164,13 +170,17 @@ class Tape:
         self._seal()
         self._parts.append(function)
 
+    def start(self) -> None:
+        """Gives the helpers a head start on the next call."""
+        self._seal()
+        if isinstance(self._parts[0], np.ndarray):
+            self._started = self._threads.start(self._parts[0])
+
     def __call__(self) -> None:
         self._seal()
         for part in self._parts:
-            if isinstance(part, np.ndarray):
-                self._threads.run(part)
-            else:
-                part()
+            started, self._started = self._started, None
+            (started or (self._threads.start(part) if isinstance(part, np.ndarray) else part))()
 
     def _seal(self) -> None:
         if self._entries:

@@ -1,0 +1,147 @@
+"""Paged attention in Triton, over the items of `attention_plan`. A layer's cache is [pages, 2, tokens, heads, size]."""
+
+import math
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.cuda.attention_plan import Item, most_partial_items, most_states, plan_items
+from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, HostBatch, upload
+
+_FIELDS = tl.constexpr(len(Item._fields))
+
+
+@triton.jit(do_not_specialize=["window"])
+def attend(
+    items: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    qkv: tl.tensor,
+    qkv_stride: tl.tensor,
+    cache: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    state_sums: tl.tensor,
+    state_norms: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    FINAL: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    kv_head, item = tl.program_id(0) % KV_HEADS, items + tl.program_id(0) // KV_HEADS * _FIELDS
+    first_row, rows = tl.load(item), tl.load(item + 1)
+    if rows > 0:
+        start, stop, first_state, states = tl.load(item + 2), tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        member, columns = tl.arange(0, QUERIES) // GROUP, tl.arange(0, SIZE_BLOCK)
+        row, head = first_row + member, kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
+        real = member < rows
+        inside, places = real[:, None] & (columns < SIZE)[None, :], head[:, None] * SIZE + columns[None, :]
+        query = tl.load(qkv + row[:, None] * qkv_stride + places, mask=inside, other=0.0)
+        newest = tl.load(positions + row, mask=real, other=-1)
+        state = (first_state + member * states) * (KV_HEADS * GROUP) + head
+
+        # Scores are in powers of two. The peak starts finite, so a block that a row cannot see changes nothing.
+        peak = tl.full((QUERIES,), -1e30, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32)
+        sums = tl.zeros((QUERIES, SIZE_BLOCK), tl.float32)
+        if FINAL:
+            folded = 0
+            while folded < states:
+                other = state + folded * (KV_HEADS * GROUP)
+                other_peak = tl.load(state_norms + 2 * other, mask=real, other=0.0)
+                other_sums = tl.load(state_sums + other[:, None] * SIZE + columns[None, :], mask=inside, other=0.0)
+                higher = tl.maximum(peak, other_peak)
+                ours, theirs = tl.exp2(peak - higher), tl.exp2(other_peak - higher)
+                total = total * ours + tl.load(state_norms + 2 * other + 1, mask=real, other=0.0) * theirs
+                sums = sums * ours[:, None] + other_sums * theirs[:, None]
+                peak = higher
+                folded += 1
+
+        oldest = tl.maximum(tl.min(tl.where(real, newest, stop + window)) + 1 - window, 0)
+        table = page_table + tl.load(slots + first_row) * table_stride
+        for block in range(tl.maximum(start, oldest // BLOCK * BLOCK), stop, BLOCK):
+            position = block + tl.arange(0, BLOCK)
+            page = tl.load(table + position // PAGE, mask=position < stop, other=0).to(tl.int64)
+            token = cache + ((page * 2 * PAGE + position % PAGE) * KV_HEADS + kv_head) * SIZE
+            stored = (position < stop)[:, None] & (columns < SIZE)[None, :]
+            keys = tl.load(token[:, None] + columns[None, :], mask=stored, other=0.0)
+            values = tl.load(token[:, None] + (PAGE * KV_HEADS * SIZE + columns[None, :]), mask=stored, other=0.0)
+            age = newest[:, None] - position[None, :]
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+            scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
+            higher = tl.maximum(peak, tl.max(scores, axis=1))
+            weights, ours = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+            total = total * ours + tl.sum(weights, axis=1)
+            sums = tl.dot(weights.to(values.dtype), values, sums * ours[:, None], input_precision="ieee")
+            peak = higher
+
+        if FINAL:
+            tl.store(out + row[:, None] * out_stride + places, sums / tl.where(real, total, 1.0)[:, None], mask=inside)
+        else:
+            tl.store(state_sums + state[:, None] * SIZE + columns[None, :], sums, mask=inside)
+            tl.store(state_norms + 2 * state, peak, mask=real)
+            tl.store(state_norms + 2 * state + 1, total, mask=real)
+
+
+class TritonAttention:
+    def __init__(self, batch: Batch, heads: Heads, dtype: torch.dtype, deterministic: bool, processors: int) -> None:
+        self._batch, self._heads, self._group = batch, heads, heads.query // heads.kv
+        self._size_block = max(16, triton.next_power_of_2(heads.size))
+        self._is_wide = self._size_block * dtype.itemsize > 256  # tiles are halved to fit shared memory
+        self._tile = max(32 if self._is_wide else 64, triton.next_power_of_2(self._group))
+        # The order of a sum across a tile depends on its shape, so invariance needs one shape for all items.
+        self._single_tile = self._tile if deterministic else max(16, triton.next_power_of_2(self._group))
+        self._splits = 0 if deterministic else max(1, 2 * processors // heads.kv)
+
+        device, samples, tile_rows = batch.tokens.device, len(batch.page_table), self._tile // self._group
+        sizes = (most_partial_items(samples, self._splits), samples, len(batch.tokens))
+        self._items = [torch.zeros(size, len(Item._fields), dtype=torch.int32, device=device) for size in sizes]
+        self._counts = [0, 0, 0]
+        states = most_states(samples, self._splits, tile_rows) * heads.query
+        self._state_sums, self._state_norms = (torch.zeros(states, n, device=device) for n in (heads.size, 2))
+
+    def plan(self, host: HostBatch, padded_rows: int | None) -> bool:
+        """Returns whether the step can run in a graph of `padded_rows` rows, whose grids depend on nothing else."""
+        items = plan_items(host, self._tile // self._group, self._splits)
+        lists = (items.partial, items.single, items.tiled)
+        self._counts = list(map(len, lists))
+        if padded_rows:
+            bounds = (most_partial_items(padded_rows, self._splits), padded_rows, padded_rows)
+            self._counts = [min(bound, len(buffer)) for bound, buffer in zip(bounds, self._items, strict=True)]
+        for buffer, listed, count in zip(self._items, lists, self._counts, strict=True):
+            table = np.zeros((count, len(Item._fields)), np.int32)
+            table[: len(listed)] = listed or 0
+            upload(buffer, table)
+        return True
+
+    def run(self, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:
+        batch, heads = self._batch, self._heads
+        passes = zip(self._items, self._counts, (self._tile, self._single_tile, self._tile), strict=True)
+        for index, (items, count, tile) in enumerate(passes):
+            if count:
+                attend[(count * heads.kv,)](
+                    *(items, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0)),
+                    *(qkv, qkv.stride(0), cache, window or 2**30, math.log2(math.e) / math.sqrt(heads.size)),
+                    *(self._state_sums, self._state_norms, out, out.stride(0)),
+                    FINAL=index > 0,
+                    GROUP=self._group,
+                    KV_HEADS=heads.kv,
+                    SIZE=heads.size,
+                    SIZE_BLOCK=self._size_block,
+                    QUERIES=tile,
+                    BLOCK=32 if self._is_wide else 64,
+                    PAGE=PAGE_TOKENS,
+                    enable_fp_fusion=bool(self._splits),  # the compiler could fuse the two variants differently
+                    num_stages=2 if self._is_wide else 3,
+                )

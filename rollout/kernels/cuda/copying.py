@@ -1,0 +1,65 @@
+"""The checked copy, as one pass on the GPU."""
+
+import contextlib
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.checked_copy import KEY_MULTIPLIER, as_rows
+
+_MULTIPLIER = tl.constexpr(KEY_MULTIPLIER)
+_ROWS, _COLUMNS = 32, 1024
+
+
+@triton.jit(do_not_specialize=["rows", "first_index", "index_stride"])
+def checked_copy(
+    source: tl.tensor,
+    stride: tl.tensor,
+    target: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    first_index: tl.tensor,
+    index_stride: tl.tensor,
+    tally: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    sums, flags = tl.zeros((4, COLUMNS), tl.uint64), tl.zeros((4, COLUMNS), tl.int32)
+    for start in range(0, ROWS, 4):
+        row = (tl.program_id(0) * ROWS + start + tl.arange(0, 4)[:, None]).to(tl.int64)
+        inside = (row < rows) & (columns < width)
+        values = tl.load(source + row * stride + columns, mask=inside, other=0.0)
+        stored = values.to(tl.float32).to(target.dtype.element_ty)
+        tl.store(target + row * width + columns, stored, mask=inside)
+        if target.dtype.element_ty == tl.float32:
+            bits = stored.to(tl.uint32, bitcast=True)
+        else:
+            bits = stored.to(tl.uint16, bitcast=True).to(tl.uint32)
+        index = (first_index + row * index_stride + columns).to(tl.uint32)  # keys are taken modulo 2**32
+        keys = (2 * index + 1) * tl.full((), _MULTIPLIER, tl.uint32)
+        sums += bits.to(tl.uint64) * keys.to(tl.uint64)
+        widened = stored.to(tl.float32)
+        flags |= tl.where(tl.abs(widened) < float("inf"), 0, 1) | tl.where(widened == values, 0, 2)
+    tl.atomic_add(tally, tl.sum(sums).to(tl.int64, bitcast=True), sem="relaxed")
+    if tl.max(flags) > 0:
+        tl.atomic_add(tally + 1, tl.max(flags & 1).to(tl.int64), sem="relaxed")
+        tl.atomic_add(tally + 2, tl.max(flags & 2).to(tl.int64), sem="relaxed")
+
+
+def copy(source: Tensor, target: Tensor, first_index: int, index_stride: int, tally: Tensor) -> None:
+    """Queued on the current stream of the tally's device. Either tensor may be elsewhere."""
+    source = as_rows(source).to(tally.device)
+    source = source if source.stride(1) == 1 else source.contiguous()
+    stored = target if target.device == tally.device else torch.empty_like(target, device=tally.device)
+    grid = (triton.cdiv(len(source), _ROWS), triton.cdiv(source.shape[1], _COLUMNS))
+    with torch.cuda.device(tally.device) if tally.is_cuda else contextlib.nullcontext():
+        checked_copy[grid](
+            *(source, source.stride(0), stored, *source.shape, first_index % 2**31, index_stride, tally),
+            *(_ROWS, _COLUMNS),
+            num_warps=8,
+        )
+    if stored is not target:
+        target.copy_(stored)

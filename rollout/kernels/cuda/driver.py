@@ -1,0 +1,102 @@
+"""Memory from the CUDA driver itself, for what torch's allocator cannot promise. Works on any thread."""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+_IPC_HANDLE_BYTES = 64
+
+
+def _checked(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+@contextlib.contextmanager
+def _on(device: torch.device) -> Iterator[None]:
+    """Waits for the device's stream, and makes its primary context, the one that torch uses, current."""
+    torch.cuda.current_stream(device).synchronize()
+    handle = _checked(driver.cuDeviceGet, device.index)
+    _checked(driver.cuCtxPushCurrent, _checked(driver.cuDevicePrimaryCtxRetain, handle))
+    try:
+        yield
+    finally:
+        _checked(driver.cuCtxPopCurrent)
+        _checked(driver.cuDevicePrimaryCtxRelease, handle)
+
+
+class _Span:
+    """Bytes that torch can view. Its tensors keep this object alive."""
+
+    def __init__(self, address: Any, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (int(address), False),
+            "version": 2,
+        }
+
+
+class VirtualMemory:
+    """A range of addresses that outlives the memory behind it, so captured graphs stay valid through a sleep."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._device, self.is_mapped = device, False
+        self._properties, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (self._properties.location, self._access.location):
+            location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, device.index
+        with _on(device):
+            recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+            granule = _checked(driver.cuMemGetAllocationGranularity, self._properties, recommended)
+            self._size = -(-size // granule) * granule
+            self._address = _checked(driver.cuMemAddressReserve, self._size, granule, 0, 0)
+        self.map()
+        self.bytes = torch.as_tensor(_Span(self._address, size), device=device)
+
+    def map(self) -> None:
+        with _on(self._device):
+            memory = _checked(driver.cuMemCreate, self._size, self._properties, 0)
+            _checked(driver.cuMemMap, self._address, self._size, 0, memory, 0)
+            _checked(driver.cuMemRelease, memory)  # it now lives exactly as long as the mapping
+            _checked(driver.cuMemSetAccess, self._address, self._size, [self._access], 1)
+        self.is_mapped = True
+
+    def unmap(self) -> None:
+        with _on(self._device):
+            _checked(driver.cuMemUnmap, self._address, self._size)
+        self.is_mapped = False
+
+
+def export_memory(size: int, device: torch.device) -> tuple[Tensor, bytes]:
+    """New memory and its IPC handle. It is never freed: doing so while another process maps it is undefined."""
+    with _on(device):
+        address = _checked(driver.cuMemAlloc, size)
+        handle = _checked(driver.cuIpcGetMemHandle, address)
+    return torch.as_tensor(_Span(address, size), device=device), ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
+
+
+def import_memory(exported: bytes, size: int, device: torch.device) -> Tensor:
+    """Another process's memory, mapped for as long as a tensor views it."""
+
+    def close() -> None:
+        with _on(device):
+            _checked(driver.cuIpcCloseMemHandle, address)
+
+    assert len(exported) == _IPC_HANDLE_BYTES
+    handle = driver.CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), exported, _IPC_HANDLE_BYTES)
+    with _on(device):
+        address = _checked(driver.cuIpcOpenMemHandle, handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+    span = _Span(address, size)
+    weakref.finalize(span, close).atexit = False
+    return torch.as_tensor(span, device=device)
