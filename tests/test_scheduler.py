@@ -29,7 +29,8 @@ class Simulation:
     def submit(self, prompt, **params):
         params, first = SamplingParams(**params), len(self.requests)
         ids = range(first, first + params.n)
-        self.scheduler.add(Request(first, prompt, params, list(ids), set() if params.ignore_eos else {STOP}, first % 2))
+        stop_ids = set() if params.ignore_eos else {STOP}
+        self.scheduler.add(Request(first, prompt, params, list(ids), [[]] * params.n, stop_ids, first % 2))
         self.requests |= dict.fromkeys(ids, (prompt, params))
         self.results |= {i: Completion() for i in ids}
 

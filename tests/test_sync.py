@@ -140,7 +140,7 @@ def test_bytes_changed_on_the_way_are_caught(client, model, other, transport, mo
     send = links.Link.send
 
     def corrupt(link, put):
-        link.buckets[put.slot, 8] ^= 1
+        link.targets[0].buckets[put.slot, 8] ^= 1
         return send(link, put)
 
     monkeypatch.setattr(links.Link, "send", corrupt)
@@ -150,12 +150,12 @@ def test_bytes_changed_on_the_way_are_caught(client, model, other, transport, mo
 
 
 def test_auto_falls_back_when_memory_cannot_be_shared(server, other, monkeypatch):
-    def elsewhere(ring):
+    def elsewhere(ring, device):
         field = "name" if isinstance(ring, HostRing) else "device_id"
-        return map_ring(msgspec.structs.replace(ring, **{field: "on-another-host"}))
+        return distance(msgspec.structs.replace(ring, **{field: "on-another-host"}), device)
 
-    map_ring = links.map_ring
-    monkeypatch.setattr(links, "map_ring", elsewhere)
+    distance = links.distance
+    monkeypatch.setattr(links, "distance", elsewhere)
     with RolloutClient(server.url) as remote:
         with pytest.raises(SyncError, match="transport='ipc' needs"):
             remote.update_weights(other, transport="ipc")

@@ -34,9 +34,7 @@ def ddp(url, transport):
             ids = torch.arange(10)[None] + dist.get_rank()
             wrapped(ids, labels=ids).loss.backward()
             optimizer.step()
-            if dist.get_rank() == 0:
-                client.update_weights(wrapped, transport=transport)
-            dist.barrier()
+            client.update_weights(wrapped, transport=transport)
             assert_serves(client, model)
     dist.destroy_process_group()
 

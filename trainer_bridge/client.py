@@ -8,21 +8,20 @@ from rollout.api.asynchronous import AsyncApi
 from rollout.api.blocking import BlockingApi
 from rollout.api.session import Session
 from rollout.protocol.params import checked_number
-from trainer_bridge.http import HttpChannel, checked_url
+from trainer_bridge.http import checked_urls, connect
 
 
 class _Client:
     """Comes first among a client's bases, and hands a session to the second."""
 
     def __init__(self, url: str | Sequence[str], *, api_key: str | None = None, timeout: float = 60.0) -> None:
-        """`api_key` defaults to ROLLOUT_API_KEY. A call fails once the server has been silent for `timeout` seconds."""
+        """Several URLs are replicas. `api_key` defaults to ROLLOUT_API_KEY.
 
-        async def connect() -> HttpChannel:
-            return HttpChannel(self.url, self.api_key, timeout)
-
-        self.url, self.api_key = checked_url(url), api_key or os.environ.get("ROLLOUT_API_KEY")
-        timeout = checked_number("timeout", timeout, float, 1, 1e6)
-        self._attach(Session(connect()))
+        A server counts as lost once it has been silent for `timeout` seconds.
+        """
+        urls, timeout = checked_urls(url), checked_number("timeout", timeout, float, 1, 1e6)
+        self.url, self.api_key = urls[0] if len(urls) == 1 else urls, api_key or os.environ.get("ROLLOUT_API_KEY")
+        self._attach(Session(connect(urls, self.api_key, timeout), timeout))
 
     @classmethod
     def launch(cls, model: Any, **options: Any) -> Self:
@@ -30,12 +29,12 @@ class _Client:
 
         `model` is a hub id, a folder, or the model being trained, which then gives the weights, the device and the
         dtype. The engine stops with the client. Other processes can reach it with `url` and `api_key`.
+        Every rank that holds a sharded or DDP model calls this, and they share one engine on the first rank's host.
         """
         from trainer_bridge.launch import launch  # late, as a remote client has no use for torch or the engine
 
-        session, server = launch(model, options)
         client = cls.__new__(cls)
-        client.url, client.api_key = server.url, server.api_key
+        session, client.url, client.api_key = launch(model, options)
         client._attach(session)
         return client
 

@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 
+from rollout.protocol.channel import Channel
 from rollout.protocol.commands import Command, Generate, Progress, Started
 from rollout.protocol.errors import EngineUnavailable, InvalidRequest
-from rollout.protocol.wire import LENGTH_BYTES, MSGPACK, Event, Failed, Finished
+from rollout.protocol.wire import LENGTH_BYTES, MSGPACK, Event, Failed, Finished, allow_many_connections
+from rollout.replicas.pool import Pool
 
 _PROBES = 4  # this many unanswered health checks in a row fill the timeout
 
@@ -22,6 +25,7 @@ class HttpChannel:
         self._url, self._timeout = url, timeout
         headers = {"Content-Type": MSGPACK.content_type} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
         # No limit on connections: `resume` must not queue behind the requests that wait for it.
+        allow_many_connections()
         connector = aiohttp.TCPConnector(limit=0)
         self._http = aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout())
         self._deadlines: set[asyncio.Timeout] = set()
@@ -86,10 +90,20 @@ class HttpChannel:
             return False
 
 
-def checked_url(url: Any) -> str:
-    urls = list(url) if isinstance(url, list | tuple) else [url]
-    if len(urls) != 1:
-        raise InvalidRequest(f"A client takes one URL, not {len(urls)}. Make a client for each engine")
-    if not isinstance(urls[0], str) or not urls[0].startswith(("http://", "https://")):
-        raise InvalidRequest(f"The URL must look like http://127.0.0.1:30000, not {urls[0]!r}")
-    return urls[0].rstrip("/")
+def checked_urls(url: Any) -> list[str]:
+    urls = list(url) if isinstance(url, list | tuple) and url else [url]
+    for each in urls:
+        if not isinstance(each, str) or not each.startswith(("http://", "https://")):
+            raise InvalidRequest(f"The URL must look like http://127.0.0.1:30000, not {each!r}")
+    return list(dict.fromkeys(each.rstrip("/") for each in urls))
+
+
+async def connect(urls: list[str], api_key: str | None, timeout: float) -> Channel:
+    async def open_one(url: str) -> Channel:
+        return HttpChannel(url, api_key, timeout)
+
+    if len(urls) == 1:
+        return await open_one(urls[0])
+    return await Pool.start(
+        {url: partial(open_one, url) for url in urls}, urlsplit(urls[0]).hostname or "", owned=False
+    )

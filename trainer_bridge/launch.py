@@ -16,14 +16,14 @@ from rollout.engine.text import has_tokenizer
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.options import EngineOptions
 from rollout.server.private import PrivateServer
+from rollout.weights.crew import crew_of
+from rollout.weights.layout import dtype_name
 from rollout.weights.modules import Merged, module_tensors, unwrapped
-from trainer_bridge.http import HttpChannel
+from rollout.weights.shards import compute_dtype_of, model_ranks
+from trainer_bridge.http import HttpChannel, connect
 
 
-def _compute_dtype(model: nn.Module, device: torch.device) -> torch.dtype:
-    """What the trainer's forward pass runs in, which under autocast is not what its master weights are."""
-    if torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
+def _stored_dtype(model: nn.Module) -> torch.dtype:
     # A small low-rank update survives merging only in float32.
     dtypes = {torch.float32 if isinstance(tensor, Merged) else tensor.dtype for _, tensor in module_tensors(model)}
     widest: torch.dtype = functools.reduce(torch.promote_types, dtypes)
@@ -44,16 +44,21 @@ def _describe(model: nn.Module, folder: str) -> dict[str, Any]:
     inner = unwrapped(model)
     if not hasattr(inner, "config"):
         raise InvalidRequest(f"launch needs a hub id, a folder or a Hugging Face model, not a {type(inner).__name__}")
-    inner.config.to_json_file(Path(folder) / "config.json")
+    config = json.loads(inner.config.to_json_string()) | {"dtype": dtype_name(_stored_dtype(model))}
+    (Path(folder) / "config.json").write_text(json.dumps(config))
     if getattr(inner, "generation_config", None):
         (Path(folder) / "generation_config.json").write_text(
             json.dumps({"eos_token_id": inner.generation_config.eos_token_id})
         )
     device = next(inner.parameters()).device
+    # Only a trainer that computes in a narrower dtype than it stores has accepted rounding.
+    narrower = (
+        torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else compute_dtype_of(model)
+    )
     return {
         "tokenizer": _tokenizer_source(inner.config.name_or_path),
         "device": device,
-        "dtype": _compute_dtype(model, device),
+        "dtype": narrower,
         "initial_weights": "none",
     }
 
@@ -77,24 +82,38 @@ async def _connect(server: PrivateServer, timeout: float) -> HttpChannel:
     return _LaunchedChannel(server, timeout)
 
 
-def launch(model: Any, options: dict[str, Any]) -> tuple[Session, PrivateServer]:
-    """Returns when the engine serves `model`: a hub id, a folder, or a live model, whose weights are version 0."""
-    is_live = isinstance(model, nn.Module)
+def _start(model: Any, options: dict[str, Any]) -> tuple[Session, PrivateServer]:
     with tempfile.TemporaryDirectory(prefix="rollout-config-") as folder:
-        given = {name: value for name, value in options.items() if value not in (None, "auto")}
-        parsed = (
-            EngineOptions.parse(folder, **_describe(model, folder) | given)
-            if is_live
-            else EngineOptions.parse(model, **given)
-        )
+        if isinstance(model, nn.Module):
+            parsed = EngineOptions.parse(folder, **_describe(model, folder) | options)
+        else:
+            parsed = EngineOptions.parse(model, **options)
         server = PrivateServer(parsed)
-        session = Session(_connect(server, parsed.timeout))
+        session = Session(_connect(server, parsed.timeout), parsed.timeout)
         session.wait_until_open()
-    try:
-        if is_live:
-            with session.sync("auto", version=0) as sync:
-                sync.put_all(model)
-    except BaseException:
-        session.close()
-        raise
     return session, server
+
+
+def launch(model: Any, options: dict[str, Any]) -> tuple[Session, str, str]:
+    """Returns, with its URL and key, when the engine serves `model`. A live model's weights are version 0."""
+    options = {name: value for name, value in options.items() if value not in (None, "auto")}
+    timeout, is_live = EngineOptions.parse("", **options).timeout, isinstance(model, nn.Module)
+    crew, sessions = crew_of(model_ranks(model) if is_live else []), list[Session]()
+
+    def start() -> list[str]:
+        session, server = _start(model, options)
+        sessions.append(session)
+        return [server.url, server.api_key]
+
+    try:
+        with crew.working(timeout):
+            url, api_key = crew.by_lead(start, list[str])
+        if not sessions:
+            sessions.append(Session(connect([url], api_key, timeout), timeout))
+        if is_live:
+            sessions[0].sync("auto", version=0).update(model)
+    except BaseException:
+        for session in sessions:
+            session.close()
+        raise
+    return sessions[0], url, api_key

@@ -1,16 +1,18 @@
 """From what users pass in Python to checked commands."""
 
 import numbers
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
-from rollout.protocol.commands import Command, Generate
+from rollout.protocol.commands import Command, Generate, Group
 from rollout.protocol.errors import InvalidRequest
-from rollout.protocol.params import SamplingParams
+from rollout.protocol.params import SamplingParams, checked_text
+from rollout.protocol.results import Sample
 
-Prompts = Iterable[str | Sequence[int] | Sequence[Mapping[str, Any]]]
+Prompts = Iterable[str | Sequence[int] | Sequence[Mapping[str, Any]] | Sample | Sequence[Sample]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 C = TypeVar("C", bound=Command)
 
@@ -24,6 +26,19 @@ def _plain(value: Any) -> Any:
     return value
 
 
+def _prompt(prompt: Any) -> Any:
+    samples = [prompt] if isinstance(prompt, Sample) else prompt
+    if isinstance(samples, list | tuple) and samples and all(isinstance(sample, Sample) for sample in samples):
+        return Group(list(samples))
+    return _plain(prompt)
+
+
+def folder_path(folder: Any) -> str:
+    if not isinstance(folder, str | os.PathLike):
+        raise InvalidRequest(f"folder must be a path, not {folder!r:.80}")
+    return checked_text("folder", os.path.abspath(folder))
+
+
 def command(kind: type[C], **fields: Any) -> C:
     try:
         return msgspec.convert({name: _plain(value) for name, value in fields.items()}, kind)
@@ -35,4 +50,4 @@ def generate_command(prompts: Prompts, params: Params, request_ids: Sequence[str
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         raise InvalidRequest("prompts must be a list of strings, token id lists or chat message lists")
     params = SamplingParams() if params is None else params
-    return command(Generate, prompts=list(map(_plain, prompts)), params=params, request_ids=request_ids, **fields)
+    return command(Generate, prompts=list(map(_prompt, prompts)), params=params, request_ids=request_ids, **fields)

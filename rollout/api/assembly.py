@@ -3,7 +3,12 @@
 from collections import Counter
 
 from rollout.protocol.commands import Progress, Started
-from rollout.protocol.results import Sample
+from rollout.protocol.params import checked_number
+from rollout.protocol.results import Sample, SampleDelta
+
+
+def deltas_of(event: Started | Progress) -> list[SampleDelta]:
+    return event.deltas if isinstance(event, Progress) else []
 
 
 class Assembly:
@@ -36,3 +41,28 @@ class Assembly:
         for sample in group:
             sample.prompt_ids, sample.prompt_logprobs = list(prompt_ids), prompt_logprobs and list(prompt_logprobs)
         return group
+
+
+class Quota:
+    """Counts the groups whose samples have all come to their own end."""
+
+    def __init__(self, groups: int) -> None:
+        self._wanted = checked_number("quota", groups, int, 1, 2**31 - 1)
+        self._requests: list[str] = []  # by sample
+        self._unfinished: Counter[str] = Counter()
+        self._spoiled: set[str] = set()
+
+    def surplus_after(self, event: Started | Progress) -> list[str]:
+        """The requests to abort, if this event meets the quota."""
+        if isinstance(event, Started):
+            self._requests = [sample.request_id for sample in event.samples]
+            self._unfinished.update(self._requests)
+            return []
+        was_short = self._wanted > 0
+        for delta in (delta for delta in event.deltas if delta.finish_reason):
+            request = self._requests[delta.index]
+            self._unfinished[request] -= 1
+            if delta.finish_reason not in ("stop", "length"):
+                self._spoiled.add(request)
+            self._wanted -= not self._unfinished[request] and request not in self._spoiled
+        return list(+self._unfinished) if was_short and self._wanted <= 0 else []

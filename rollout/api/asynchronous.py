@@ -1,14 +1,14 @@
 """The methods of `AsyncEngine` and `AsyncRolloutClient`. `BlockingApi` documents them."""
 
 import asyncio
-import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+import weakref
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
-from rollout.api.arguments import Params, Prompts, command, generate_command
-from rollout.api.assembly import Assembly
+from rollout.api.arguments import Params, Prompts, command, folder_path, generate_command
+from rollout.api.assembly import Assembly, deltas_of
 from rollout.api.session import Event, Session
 from rollout.protocol import commands
 from rollout.protocol.commands import InFlight, Progress, Started
@@ -17,7 +17,8 @@ from rollout.protocol.results import Sample, SampleDelta, Status, SyncReport
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rollout.weights.sender import Sync, Weights
+    from rollout.weights.sender import Sync
+    from rollout.weights.sources import Weights
 
 
 class AsyncSync:
@@ -45,6 +46,14 @@ class AsyncSync:
 
     async def put_all(self, weights: "Weights") -> None:
         await self._run(self._sync.put_all, weights)
+
+    async def update(self, weights: "Weights") -> SyncReport:
+        try:
+            await self._run(self._sync.update, weights)
+        finally:
+            self._thread.shutdown(wait=False)
+        assert self.report
+        return self.report
 
     async def _run(self, step: Any, *arguments: Any) -> None:
         from rollout.weights.sender import on_callers_stream
@@ -79,29 +88,34 @@ class AsyncApi:
         await asyncio.to_thread(self._session.close)
 
     async def generate(
-        self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        request_ids: Sequence[str] | None = None,
+        *,
+        quota: int | None = None,
     ) -> list[Sample]:
         assembly = Assembly()
-        async for event in self._events(prompts, params, request_ids, "samples"):
-            assembly.add(event)
+        async for _ in self._results(
+            generate_command(prompts, params, request_ids, stream="samples"), quota, assembly.add
+        ):
+            pass
         return assembly.samples
 
-    async def generate_as_completed(
-        self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None
+    def generate_as_completed(
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        request_ids: Sequence[str] | None = None,
+        *,
+        quota: int | None = None,
     ) -> AsyncIterator[list[Sample]]:
-        assembly = Assembly()
-        async with contextlib.aclosing(self._events(prompts, params, request_ids, "samples")) as events:
-            async for event in events:
-                for group in assembly.add(event):
-                    yield group
+        return self._results(generate_command(prompts, params, request_ids, stream="samples"), quota, Assembly().add)
 
-    async def stream(
+    def stream(
         self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None
     ) -> AsyncIterator[SampleDelta]:
-        async with contextlib.aclosing(self._events(prompts, params, request_ids, "tokens")) as events:
-            async for event in events:
-                for delta in event.deltas if isinstance(event, Progress) else ():
-                    yield delta
+        return self._results(generate_command(prompts, params, request_ids, stream="tokens"), None, deltas_of)
 
     async def update_weights(
         self,
@@ -110,8 +124,9 @@ class AsyncApi:
         version: int | None = None,
         in_flight: InFlight = "recompute",
         transport: str = "auto",
+        group: Any = None,
     ) -> SyncReport:
-        return await self._update(weights, self.sync(version, in_flight=in_flight, transport=transport))
+        return await self.sync(version, in_flight=in_flight, transport=transport, group=group).update(weights)
 
     async def update_weights_from_tensor(
         self,
@@ -120,13 +135,15 @@ class AsyncApi:
         version: int | None = None,
         in_flight: InFlight = "recompute",
         transport: str = "auto",
+        group: Any = None,
     ) -> SyncReport:
-        return await self._update(weights, self.sync(version, in_flight=in_flight, transport=transport, partial=True))
+        sync = self.sync(version, in_flight=in_flight, transport=transport, group=group, partial=True)
+        return await sync.update(weights)
 
     async def update_weights_from_disk(
         self, folder: str | os.PathLike[str], *, version: int | None = None, in_flight: InFlight = "recompute"
     ) -> SyncReport:
-        path = os.path.abspath(folder)
+        path = folder_path(folder)
         report: SyncReport = await self._call(commands.LoadFromDisk, folder=path, version=version, in_flight=in_flight)
         return report
 
@@ -136,9 +153,10 @@ class AsyncApi:
         *,
         in_flight: InFlight = "recompute",
         transport: str = "auto",
+        group: Any = None,
         partial: bool = False,
     ) -> AsyncSync:
-        return AsyncSync(self._session.sync(transport, version=version, in_flight=in_flight, partial=partial))
+        return AsyncSync(self._session.sync(transport, group, version=version, in_flight=in_flight, partial=partial))
 
     async def pause(self) -> None:
         await self._call(commands.Pause)
@@ -162,29 +180,29 @@ class AsyncApi:
         status: Status = await self._call(commands.GetStatus)
         return status
 
-    @staticmethod
-    async def _update(weights: "Weights", sync: AsyncSync) -> SyncReport:
-        async with sync:
-            await sync.put_all(weights)
-        assert sync.report
-        return sync.report
-
     async def _call(self, kind: type[commands.Command], **fields: Any) -> Any:
         return await asyncio.wrap_future(self._session.submit(command(kind, **fields)))
 
-    async def _events(
-        self, prompts: Prompts, params: Params, request_ids: Sequence[str] | None, stream: str
-    ) -> AsyncGenerator[Started | Progress]:
+    def _results(
+        self, request: commands.Generate, quota: int | None, results_of: Callable[[Started | Progress], list[Any]]
+    ) -> AsyncIterator[Any]:
+        """Submits at once. Dropping the iterator aborts the samples."""
         events: asyncio.Queue[Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
-        request = generate_command(prompts, params, request_ids, stream=stream)
         running = self._session.generate(
-            request, lambda e: loop.is_closed() or loop.call_soon_threadsafe(events.put_nowait, e)
+            request, quota, lambda e: loop.is_closed() or loop.call_soon_threadsafe(events.put_nowait, e)
         )
-        try:
-            while (event := await events.get()) is not None:
-                if isinstance(event, BaseException):
-                    raise event
-                yield event
-        finally:
-            running.cancel()
+
+        async def read() -> AsyncIterator[Any]:
+            try:
+                while (event := await events.get()) is not None:
+                    if isinstance(event, BaseException):
+                        raise event
+                    for result in results_of(event):
+                        yield result
+            finally:
+                running.cancel()
+
+        reader = read()
+        weakref.finalize(reader, running.cancel).atexit = False
+        return reader

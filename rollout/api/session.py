@@ -5,14 +5,16 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
 from rollout.api.arguments import command
-from rollout.protocol.commands import Command, Generate, Progress, Started, SyncBegin
+from rollout.api.assembly import Quota
+from rollout.protocol.channel import Channel
+from rollout.protocol.commands import Abort, Command, Generate, Progress, Started, SyncBegin
 from rollout.protocol.errors import EngineUnavailable
 
 if TYPE_CHECKING:
@@ -22,21 +24,9 @@ if TYPE_CHECKING:
 Event = Started | Progress | BaseException | None  # None ends a generation
 
 
-class Channel(Protocol):
-    """An engine, in this process or across HTTP."""
-
-    host: str
-
-    async def call(self, command: Command) -> Any: ...
-
-    def generate(self, command: Generate) -> AsyncGenerator[Started | Progress]: ...
-
-    async def close(self) -> None: ...
-
-
 class Session:
-    def __init__(self, opening: Coroutine[Any, Any, Channel]) -> None:
-        self._pid = os.getpid()
+    def __init__(self, opening: Coroutine[Any, Any, Channel], timeout: float) -> None:
+        self.timeout, self._pid = timeout, os.getpid()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollout-session", daemon=True)
         self._channel = self._loop.create_task(opening)
@@ -67,25 +57,29 @@ class Session:
     def submit(self, command: Command) -> Future[Any]:
         return self._run(lambda channel: channel.call(command))
 
-    def generate(self, command: Generate, deliver: Callable[[Event], object]) -> Future[None]:
+    def generate(self, command: Generate, quota: int | None, deliver: Callable[[Event], object]) -> Future[None]:
         """Calls `deliver` on the session's thread. Cancelling the future aborts the samples."""
 
         async def pump(channel: Channel) -> None:
             async with contextlib.aclosing(channel.generate(command)) as events:
                 async for event in events:
+                    surplus = tally.surplus_after(event) if tally else None
                     deliver(event)
+                    if surplus:
+                        await channel.call(Abort(request_ids=surplus))
 
+        tally = None if quota is None else Quota(quota)
         future = self._run(pump)
         future.add_done_callback(lambda done: done.cancelled() or deliver(done.exception()))
         return future
 
-    def sync(self, transport: str, **begin: Any) -> "Sync":
+    def sync(self, transport: str, group: Any = None, **begin: Any) -> "Sync":
         # Late, because a process that only generates need not wait for torch and the kernels.
         from rollout.weights.links import Links
         from rollout.weights.sender import Sync
 
         self._links = self._links or Links(self)
-        return Sync(self, self._links, command(SyncBegin, **begin), transport)
+        return Sync(self, self._links, command(SyncBegin, **begin), transport, group)
 
     def _run(self, work: Callable[[Channel], Coroutine[Any, Any, Any]]) -> Future[Any]:
         async def run() -> Any:

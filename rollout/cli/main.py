@@ -1,6 +1,5 @@
 """The commands and their flags. Each imports what it needs when it runs, so `--help` is instant."""
 
-import logging
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -45,7 +44,10 @@ def serve(
     device: Device = "auto",
     dtype: Dtype = "auto",
     tp_size: TpSize = 1,
-    dp_size: Annotated[int, Option(help="Replicas. Only 1 is supported.")] = 1,
+    dp_size: Annotated[int, Option(help="Replicas on this host.")] = 1,
+    nnodes: Annotated[int, Option(help="Hosts that the tensor-parallel ranks are spread over.")] = 1,
+    node_rank: Annotated[int, Option(help="Which of them this is. Node 0 serves.")] = 0,
+    dist_init_addr: Annotated[str | None, Option(help="HOST:PORT at which the others join node 0.")] = None,
     max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its output.")] = None,
     kv_cache_tokens: Annotated[int | None, Option(help="By default, a quarter of the spare memory.")] = None,
     max_running: Annotated[int | None, Option(help="The most samples in a batch.")] = None,
@@ -58,17 +60,9 @@ def serve(
     trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,
 ) -> None:
     """Serve a model over HTTP."""
-    import uvloop
+    from rollout.cli.serve import run_server
 
-    from rollout.server import run
-
-    options = EngineOptions.parse(**{name: context.params[name] for name in EngineOptions.__struct_fields__})
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    run.log.setLevel(logging.INFO)
-    listener = run.listen(host, port, api_key)
-    url = run.url_of(listener)
-    run.log.info("Starting at %s", url)
-    uvloop.run(run.serve(options, listener, api_key, lambda: run.log.info("Serving at %s", url)))
+    run_server({name: context.params[name] for name in EngineOptions.__struct_fields__}, host, port, api_key)
 
 
 @app.command()
@@ -93,12 +87,14 @@ def bench(
     dtype: Dtype = "auto",
     tp_size: TpSize = 1,
     initial_weights: InitialWeights = "checkpoint",
+    kernels: Kernels = "auto",
     json: Annotated[bool, Option(help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Measure generation, weight syncs and this machine's roofline."""
     from rollout.cli.bench import run_bench
 
-    run_bench(model, workload, sync, json, device=device, dtype=dtype, tp_size=tp_size, initial_weights=initial_weights)
+    options = {"device": device, "dtype": dtype, "tp_size": tp_size, "initial_weights": initial_weights}
+    run_bench(model, workload, sync, json, kernels=kernels, **options)
 
 
 def main() -> None:

@@ -6,12 +6,13 @@ from typing import Any
 from rollout.api.asynchronous import AsyncApi
 from rollout.api.blocking import BlockingApi
 from rollout.api.session import Session
-from rollout.engine.front import Front
+from rollout.engine.start import start_engine
 from rollout.protocol.options import EngineOptions
 
 
 def _start(model: str | os.PathLike[str], options: dict[str, Any]) -> Session:
-    return Session(Front.start(EngineOptions.parse(model, **options)))
+    parsed = EngineOptions.parse(model, **options)
+    return Session(start_engine(parsed), parsed.timeout)
 
 
 class Engine(BlockingApi):

@@ -1,19 +1,20 @@
-"""An engine behind the two calls that every interface is built on: `call` and `generate`."""
+"""One replica, as a `Channel`."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
+from pathlib import Path
 from typing import Any
 
 from rollout.engine.generations import Generations
+from rollout.engine.processes import HostShare
 from rollout.engine.ranks import Ranks
-from rollout.engine.sources import folder_of, load_text
 from rollout.engine.syncs import Syncs
 from rollout.engine.text import Text
 from rollout.protocol import commands
-from rollout.protocol.errors import StartupError
+from rollout.protocol.errors import RolloutError, StartupError
 from rollout.protocol.options import EngineOptions
-from rollout.protocol.ranks import Control, Ready
+from rollout.protocol.ranks import Control
 from rollout.protocol.results import Status
 
 log = logging.getLogger("rollout")
@@ -26,33 +27,34 @@ _CONTROLS: dict[type, Any] = {
 
 
 class Front:
-    host = "127.0.0.1"
-
-    def __init__(self, ranks: Ranks, ready: Ready, text: Text | None) -> None:
-        self.info, self.ended = ready.info, ranks.ended
-        self._ranks = ranks
-        self._generations = Generations(ranks, ready, text)
-        self._syncs = Syncs(ranks, ready)
+    def __init__(self, options: EngineOptions, ranks: Ranks, text: Text | None) -> None:
+        self.ended, self._ranks = ranks.ended, ranks
+        self.host = options.dist_init_addr.rpartition(":")[0].strip("[]") if options.dist_init_addr else "127.0.0.1"
+        self._generations = Generations(ranks, text)
+        self._syncs = Syncs(ranks)
 
     @classmethod
-    async def start(cls, options: EngineOptions) -> "Front":
-        if options.dp_size > 1:
-            raise StartupError("dp_size above 1 is not supported. Start one engine for each replica")
-        folder = await asyncio.to_thread(folder_of, options.model)
-        if not (folder / "config.json").is_file():
-            raise StartupError(f"{options.model} has no config.json")
-        ranks = Ranks(options, folder)
+    async def start(
+        cls, options: EngineOptions, folder: Path, share: HostShare, loading_text: Awaitable[Text | None]
+    ) -> "Front":
+        ranks = Ranks(options, folder, share)
         try:
-            text, ready = await asyncio.gather(asyncio.to_thread(load_text, options, folder), ranks.wait_until_ready())
+            text, _ = await asyncio.gather(asyncio.shield(loading_text), ranks.wait_until_ready())
+            front = cls(options, ranks, text)
+            if options.initial_weights != "none":
+                await front._syncs.load_first(random=options.initial_weights == "random")
+        except RolloutError as error:
+            await ranks.close(str(error))
+            raise StartupError(str(error)) from error.__cause__
         except BaseException:
             await ranks.close()
             raise
-        info = ready.info
+        info = ranks.ready[0].info
         log.info(
             "%s is ready on %s in %s: max_model_len %d, kv_cache_tokens %d, staging %s",
             *(info.model, info.device, info.dtype, info.max_model_len, info.kv_cache_tokens, info.staging),
         )
-        return cls(ranks, ready, text)
+        return front
 
     def generate(self, command: commands.Generate) -> AsyncGenerator[commands.Started | commands.Progress]:
         return self._generations.run(command)
@@ -61,6 +63,10 @@ class Front:
         match command:
             case commands.GetStatus():
                 return await self._ranks.ask_loop(Control("status"), Status)
+            case commands.GetSchema():
+                return self._ranks.ready[0].schema
+            case commands.Prepare():
+                return await self._generations.prepare(command.generate)
             case commands.Abort():
                 return await self._generations.abort(command.request_ids)
             case commands.Sleep():

@@ -1,21 +1,19 @@
 """The one request path: prompts in, events out."""
 
 import asyncio
-import secrets
 from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import Any
 
+import msgspec
+
+from rollout.engine.intake import Intake, Order
 from rollout.engine.ranks import Ranks
 from rollout.engine.text import Text, TextStream
-from rollout.protocol.commands import Generate, Progress, Prompt, Started
+from rollout.protocol.commands import Generate, Progress, Started
 from rollout.protocol.errors import InvalidRequest, some_of
-from rollout.protocol.params import SamplingParams, sample_seed
-from rollout.protocol.ranks import Cancel, Ready, Request, Submit
+from rollout.protocol.ranks import Cancel, Request, Submit
 from rollout.protocol.results import Sample, SampleDelta
-
-MAX_SAMPLES = 1_000_000  # in one call
 
 
 @dataclass
@@ -38,8 +36,9 @@ class _Track:
 
 
 class Generations:
-    def __init__(self, ranks: Ranks, ready: Ready, text: Text | None) -> None:
-        self._ranks, self._info, self._eos_ids, self._text = ranks, ready.info, ready.eos_ids, text
+    def __init__(self, ranks: Ranks, text: Text | None) -> None:
+        self._ranks, self._info, self._eos_ids, self._text = ranks, ranks.ready[0].info, ranks.ready[0].eos_ids, text
+        self._intake = Intake(self._info.vocab_size, text)
         self._tracks: dict[int, _Track] = {}
         self._requests: dict[str, set[int]] = {}  # the unfinished samples of each request id
         self._next_id = 0
@@ -52,8 +51,8 @@ class Generations:
         job = _Job(streams_tokens=command.stream == "tokens")
         try:
             async with self._in_order:
-                samples, requests = self._register(job, command, await self._tokenise(command.prompts))
-                accepted = self._ranks.ask_loop(Submit(requests, command.refuse_if_asleep))
+                samples, requests = self._register(job, await self._orders(command))
+                accepted = self._ranks.ask_loop(Submit(requests, command.refuse_if_asleep, command.least_epoch))
             await accepted
             yield Started(samples)
             while job.unfinished or job.outbox:
@@ -67,84 +66,65 @@ class Generations:
         finally:
             self._withdraw(list(job.unfinished))
 
+    async def prepare(self, command: Generate) -> Started:
+        return Started([sample for order in await self._orders(command) for sample in order.samples])
+
     async def abort(self, request_ids: list[str] | None) -> None:
         async with self._in_order:
             ids = self._tracks if request_ids is None else (i for r in request_ids for i in self._requests.get(r, ()))
             aborted = self._ranks.ask_loop(Cancel(list(ids)))
         await aborted
 
-    async def _tokenise(self, prompts: list[Prompt]) -> list[list[int]]:
-        def token_ids(index: int, prompt: Prompt) -> list[int]:
-            ids: Any = prompt
-            if _is_text(prompt):
-                ids = self._require_text(f"prompts[{index}]").encode(index, prompt)
-            if not ids:
-                raise InvalidRequest(f"prompts[{index}] is empty")
-            if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self._info.vocab_size:
-                raise InvalidRequest(f"prompts[{index}] must be token ids from 0 to {self._info.vocab_size - 1}")
-            return list(ids)
-
-        def all_ids() -> list[list[int]]:
-            result: list[list[int]] = []
-            for index, prompt in enumerate(prompts):  # trainers repeat a prompt for each of its samples
-                result.append(result[-1] if index and prompt == prompts[index - 1] else token_ids(index, prompt))
-            return result
-
-        return await asyncio.to_thread(all_ids) if len(prompts) > 64 or any(map(_is_text, prompts)) else all_ids()
-
-    def _require_text(self, what: str) -> Text:
-        if not self._text:
-            raise InvalidRequest(f"{what} needs a tokenizer, and the model has none. Set the `tokenizer` option")
-        return self._text
-
-    def _checked(self, command: Generate) -> tuple[list[SamplingParams], list[str]]:
-        count, params, ids = len(command.prompts), command.params, command.request_ids
-        params = params if isinstance(params, list) else [params] * count
-        ids = [secrets.token_hex(8) for _ in range(count)] if ids is None else ids
-        for name, given in (("params", params), ("request_ids", ids)):
-            if len(given) != count:
-                raise InvalidRequest(f"{name} has {len(given)} entries for {count} prompts")
-        if taken := [id for id, uses in Counter(ids).items() if uses > 1 or id in self._requests]:
+    async def _orders(self, command: Generate) -> list[Order]:
+        if taken := [id for id, uses in Counter(command.request_ids).items() if uses > 1 or id in self._requests]:
             raise InvalidRequest(f"request_ids are repeated or still running: {some_of(taken)}")
-        if sum(each.n for each in params) > MAX_SAMPLES:
-            raise InvalidRequest(f"One call may ask for at most {MAX_SAMPLES} samples (prompts × n)")
-        for each in set(params):
-            if each.stop:
-                self._require_text("stop")
-            if max(each.stop_token_ids or (), default=0) >= self._info.vocab_size:
-                raise InvalidRequest(f"stop_token_ids must be from 0 to {self._info.vocab_size - 1}")
-        return params, ids
+        orders = await self._intake.orders(command)
+        for samples, params in orders if self._text else ():
+            for sample in samples:
+                if sample.token_ids and not sample.finish_reason:  # its end may have been half a character
+                    sample.text = self._text_stream(sample, tuple(params.stop or ()))[1]
+        return orders
 
-    def _register(self, job: _Job, command: Generate, prompts: list[list[int]]) -> tuple[list[Sample], list[Request]]:
-        samples: list[Sample] = []
+    def _text_stream(self, sample: Sample, stops: tuple[str, ...]) -> tuple[TextStream, str]:
+        assert self._text
+        stream = TextStream(self._text, stops)
+        return stream, "".join(map(stream.push, sample.token_ids))
+
+    def _register(self, job: _Job, orders: list[Order]) -> tuple[list[Sample], list[Request]]:
+        everything: list[Sample] = []
         requests, limit = [], self._info.max_model_len
-        for index, (prompt, params, request_id) in enumerate(zip(prompts, *self._checked(command), strict=True)):
-            seed_index = 0 if isinstance(command.params, list) else index
-            seeds = [sample_seed(params.seed, seed_index, sibling) for sibling in range(params.n)]
-            first_index, first_id = len(samples), self._next_id
-            samples += (
-                Sample(request_id=request_id, prompt_index=index, prompt_ids=[] if sibling else prompt, seed=seed)
-                for sibling, seed in enumerate(seeds)
-            )
-            if len(prompt) >= limit:
-                error = f"The prompt has {len(prompt)} tokens, which leaves no room under max_model_len={limit}"
-                job.outbox += (
-                    SampleDelta(index=i, finish_reason="error", error=error) for i in range(first_index, len(samples))
-                )
-                continue
-
+        for samples, params in orders:
+            prompt, first_id, running = samples[0].prompt_ids, self._next_id, []
             stops, special = tuple(params.stop or ()), self._text.special_ids if self._text else {}
-            streamed = job.streams_tokens or bool(stops)
-            self._next_id += params.n
-            self._requests[request_id] = set(range(first_id, self._next_id))
-            for sibling in range(params.n):
-                stream = TextStream(self._text, stops) if streamed and self._text else None
-                track = _Track(job, first_index + sibling, request_id, stream)
-                self._tracks[first_id + sibling] = job.unfinished[first_id + sibling] = track
+            streamed, room = job.streams_tokens or bool(stops), min(limit - len(prompt), params.max_tokens or limit)
+            for index, sample in enumerate(samples, len(everything)):
+                if sample.finish_reason:
+                    job.outbox.append(SampleDelta(index=index, finish_reason=sample.finish_reason, error=sample.error))
+                elif room <= 0:
+                    error = f"The prompt has {len(prompt)} tokens, which leaves no room under max_model_len={limit}"
+                    job.outbox.append(SampleDelta(index=index, finish_reason="error", error=error))
+                elif len(sample.token_ids) >= room:
+                    job.outbox.append(SampleDelta(index=index, finish_reason="length"))
+                else:
+                    stream = (
+                        self._text_stream(sample, stops)[0] if self._text and (streamed or sample.token_ids) else None
+                    )
+                    self._tracks[self._next_id] = job.unfinished[self._next_id] = _Track(
+                        job, index, sample.request_id, stream
+                    )
+                    self._next_id += 1
+                    running.append(sample)
+            everything += samples
+            if not running:
+                continue
+            self._requests[samples[0].request_id] = set(range(first_id, self._next_id))
             stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_ids)}
             stop_ids.update(special[stop] for stop in stops if stop in special)  # these never show in the text
-            requests.append(Request(first_id, prompt, params, seeds, stop_ids, streamed))
-        return samples, requests
+            if params.prompt_logprobs and running[0] is not samples[0]:  # the first sibling scores for all
+                params = msgspec.structs.replace(params, prompt_logprobs=False)
+            seeds, outputs = [sample.seed for sample in running], [sample.token_ids for sample in running]
+            requests.append(Request(first_id, prompt, params, seeds, outputs, stop_ids, streamed))
+        return everything, requests
 
     def _deliver(self, deltas: list[SampleDelta]) -> None:
         overshot = []
@@ -197,7 +177,3 @@ class Generations:
             self._forget(sample_id)
         if sample_ids and not self._ranks.ended.done():
             self._ranks.ask_loop(Cancel(sample_ids))
-
-
-def _is_text(prompt: Prompt) -> bool:
-    return bool(prompt) and (isinstance(prompt, str) or isinstance(prompt[0], dict))

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
+from rollout.engine.loading import load_checkpoint
 from rollout.engine.ranks import Ranks
 from rollout.protocol.commands import (
     Connected,
@@ -27,8 +28,7 @@ from rollout.protocol.ranks import (
     Finish,
     OpenSync,
     Put,
-    Read,
-    Ready,
+    Randomise,
     Received,
     SteerSync,
 )
@@ -41,7 +41,7 @@ _MOST_BUCKETS_AHEAD = 16
 
 class _Sync:
     def __init__(self, begin: SyncBegin) -> None:
-        self.id, self.begin = secrets.token_hex(8), begin
+        self.id, self.begin = begin.sync_id or secrets.token_hex(8), begin
         self.started = self.last_heard = time.monotonic()
         self.active_calls = self.buckets = 0
         self.bucket_sent = asyncio.Event()
@@ -52,13 +52,14 @@ class _Sync:
 
 
 class Syncs:
-    def __init__(self, ranks: Ranks, ready: Ready) -> None:
-        self._ranks, self._ready, self._timeout = ranks, ready, ready.info.timeout
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._ready, self._timeout = ranks, ranks.ready[0], ranks.ready[0].info.timeout
         self._current: _Sync | None = None
         self._link_id: str | None = None
         self._failures: dict[str, str] = {}
+        ranks.ended.add_done_callback(lambda _: self._current and self._release(self._current))
 
-    async def begin(self, command: SyncBegin) -> SyncOpened:
+    async def begin(self, command: SyncBegin, first: bool = False) -> SyncOpened:
         try:
             async with asyncio.timeout(_TURN_SECONDS):
                 while self._current:
@@ -68,16 +69,19 @@ class Syncs:
                 "Another sync is in progress. Try again when it has ended; "
                 f"one whose trainer has gone silent is aborted after {self._timeout:g} s"
             ) from None
+        if command.sync_id in self._failures:  # its abort has overtaken it
+            raise SyncError(f"The sync was aborted: {self._failures[command.sync_id]}")
+        self._ranks.check()
         self._current = sync = _Sync(command)
         self._watch_lease(sync)
         async with self._working_on(sync.id):
-            await self._ranks.ask_loop(OpenSync(command.in_flight, command.partial))
+            await self._ranks.ask_loop(OpenSync(command.in_flight, command.partial, first))
         info = self._ready.info
         return SyncOpened(
             sync_id=sync.id,
             schema=self._ready.schema,
             device=info.device,
-            tp_size=info.tp_size,
+            ranks=info.tp_size,
             bucket_bytes=self._ready.bucket_bytes,
             timeout=self._timeout,
             link_id=self._link_id,
@@ -89,7 +93,9 @@ class Syncs:
         self._link_id = link_id = secrets.token_hex(8)
         async with self._apart_from_steps(broadcasts=bool(command.rendezvous)):
             rings = await self._ranks.ask_receivers(Connect(command.rendezvous), Ring | None)
-        return Connected(link_id, [ring for ring in rings if ring])
+        if command.rendezvous:
+            return Connected(link_id, [], [])
+        return Connected(link_id, rings, [ready.slices for ready in self._ranks.ready])
 
     async def put(self, command: SyncPut) -> None:
         async with self._working_on(command.sync_id) as sync, self._apart_from_steps(command.transport == "broadcast"):
@@ -117,6 +123,7 @@ class Syncs:
 
     async def hold(self, sync_id: str) -> bool:
         """Returns whether the sync is still open."""
+        self._ranks.check()
         if not (sync := self._current) or sync.id != sync_id:
             return False
         sync.last_heard = time.monotonic()
@@ -127,16 +134,18 @@ class Syncs:
         except asyncio.CancelledError:
             self._fail(sync, "its trainer disconnected")
             raise
+        self._ranks.check()
         return False
 
     async def commit(self, command: SyncCommit) -> SyncReport:
         async with self._working_on(command.sync_id) as sync:
             sync.committing = True
             received: list[Received] = await self._ranks.ask_receivers(Finish(sync.begin.partial), Received)
-            if command.checksums is not None:
-                _verify(command.checksums, received)
+            checksums, aliases = _verified(command.checksums, received), self._ready.schema.aliases
             self._find(sync.id)
-            committed: Committed = await self._ranks.ask_loop(CommitSync(sync.begin.version), Committed)
+            checksums = {aliases.get(name, name): checksum for name, checksum in checksums.items()}
+            commit = CommitSync(sync.begin.version, sync.begin.epoch, checksums)
+            committed: Committed = await self._ranks.ask_loop(commit, Committed)
         if not sync.closing:
             self._release(sync)
         return SyncReport(
@@ -153,13 +162,22 @@ class Syncs:
         if (sync := self._current) and sync.id == sync_id:
             self._fail(sync, "its trainer asked for that")
             await sync.over.wait()
+        else:
+            self._remember(sync_id, "its trainer asked for that")
+        self._ranks.check()
 
     async def load_from_disk(self, command: LoadFromDisk) -> SyncReport:
-        opened = await self.begin(SyncBegin(version=command.version, in_flight=command.in_flight))
+        opened = await self.begin(SyncBegin(version=command.version, in_flight=command.in_flight, epoch=command.epoch))
         async with self._working_on(opened.sync_id) as sync:
             sync.transport = "disk"
-            await self._ranks.ask_receivers(Read(command.folder))
+            await load_checkpoint(self._ranks, command.folder)
         return await self.commit(SyncCommit(sync_id=sync.id))
+
+    async def load_first(self, random: bool) -> None:
+        opened = await self.begin(SyncBegin(version=0, epoch=0), first=True)
+        async with self._working_on(opened.sync_id):
+            await (self._ranks.ask_receivers(Randomise()) if random else load_checkpoint(self._ranks, None))
+        await self.commit(SyncCommit(sync_id=opened.sync_id))
 
     def _find(self, sync_id: str) -> _Sync:
         self._ranks.check()
@@ -189,6 +207,7 @@ class Syncs:
             first_cause = self._failures.get(sync.id)
             self._fail(sync, str(error))
             await sync.over.wait()
+            self._ranks.check()  # a rank's death shows first as another's broken broadcast
             if first_cause and isinstance(error, SyncError):
                 raise SyncError(f"The sync was aborted: {first_cause}") from None
             raise
@@ -225,24 +244,30 @@ class Syncs:
             self._release(sync)
 
         if not sync.closing and not sync.over.is_set():
-            self._failures = dict([*self._failures.items(), (sync.id, cause)][-_REMEMBERED_FAILURES:])
+            self._remember(sync.id, cause)
             self._link_id = None
             sync.bucket_sent.set()
             sync.closing = asyncio.create_task(close())
+
+    def _remember(self, sync_id: str, cause: str) -> None:
+        self._failures.setdefault(sync_id, cause)
+        self._failures = dict([*self._failures.items()][-_REMEMBERED_FAILURES:])
 
     def _release(self, sync: _Sync) -> None:
         self._current = None
         sync.over.set()
 
 
-def _verify(sent: dict[str, int], received: list[Received]) -> None:
-    """A tensor's distinct shards must add up to the sender's checksum. Copies of a shard count once if they agree."""
-    names = dict.fromkeys([*sent, *received[0].checksums])
+def _verified(sent: dict[str, int] | None, received: list[Received]) -> dict[str, int]:
+    """Each tensor's checksum: the sum over its distinct shards, whose copies must agree."""
+    names = dict.fromkeys([*(sent or ()), *(name for rank in received for name in rank.checksums)])
     shards = {name: {rank.checksums.get(name, (0, -1)) for rank in received} for name in names}
-    wrong = [
-        name
-        for name, parts in shards.items()
-        if len(dict(parts)) < len(parts) or sum(checksum for _, checksum in parts) % 2**64 != sent.get(name)
-    ]
-    if wrong:
+    if differing := [name for name, parts in shards.items() if len(dict(parts)) < len(parts)]:
+        raise SyncError(
+            f"Ranks got different values for {some_of(differing)}. "
+            "Every host must have the same checkpoint, and every trainer rank the same weights"
+        )
+    sums = {name: sum(checksum for _, checksum in parts) % 2**64 for name, parts in shards.items()}
+    if sent is not None and (wrong := [name for name in names if sums[name] != sent.get(name)]):
         raise SyncError(f"Checksums differ from the sender's, so bytes were changed on the way: {some_of(wrong)}")
+    return sums

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from rollout.protocol.commands import Prompt
 from rollout.protocol.errors import InvalidRequest
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
@@ -22,7 +21,7 @@ class Text:
         added = self._tokenizer.added_tokens_decoder
         self.special_ids: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
 
-    def encode(self, index: int, prompt: Prompt) -> list[int]:
+    def encode(self, index: int, prompt: str | list[Any]) -> list[int]:
         try:
             if isinstance(prompt, str):
                 return list(self._tokenizer.encode(prompt, verbose=False))

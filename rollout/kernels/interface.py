@@ -206,7 +206,11 @@ class Ops(ABC):
         cos_sin: Tensor,
         cache: Tensor,
     ) -> None:
-        """Normalises (given `norms`) and rotates queries, in place, and keys. Then caches keys and values."""
+        """Normalises (given `norms`) and rotates queries, in place, and keys. Then caches keys and values.
+
+        Tuned kernels cache a value that is not finite as zeros, with NaN in its key. Rows that cannot see it still
+        multiply it by 0, and must not be spoiled.
+        """
 
     @abstractmethod
     def attend(self, batch: Batch, heads: Heads, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:

@@ -59,10 +59,23 @@ def _refuse_unsupported(config: Any) -> None:
             raise StartupError(f"The config has {field}={value!r}. Supported: {', '.join(map(str, supported))}")
 
 
-def _windows(config: Any) -> tuple[int, ...]:
-    if config.model_type.startswith("qwen"):
+def _family(config: Any, trust_remote_code: bool) -> str:
+    """A config class of the model's own counts as the family that it derives from, unless it brings its own maths."""
+    if trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        raise StartupError(
+            "This model brings its own modelling code, which the engine cannot run. If it is the same maths as "
+            f"one of {', '.join(FAMILIES)}, name that as its model_type and leave trust_remote_code off"
+        )
+    for kind in type(config).__mro__:
+        if kind.__module__.startswith("transformers.") and getattr(kind, "model_type", None) in FAMILIES:
+            return str(kind.model_type)
+    raise StartupError(f"Models of type {config.model_type!r} are not supported. Supported: {', '.join(FAMILIES)}")
+
+
+def _windows(config: Any, family: str) -> tuple[int, ...]:
+    if family.startswith("qwen"):
         return tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in config.layer_types)
-    return ((config.model_type == "mistral" and config.sliding_window) or 0,) * config.num_hidden_layers
+    return ((family == "mistral" and config.sliding_window) or 0,) * config.num_hidden_layers
 
 
 def _eos_ids(folder: Path, config: Any) -> list[int]:
@@ -73,10 +86,11 @@ def _eos_ids(folder: Path, config: Any) -> list[int]:
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> ModelConfig:
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    family = config.model_type
-    if family not in FAMILIES:
-        raise StartupError(f"Models of type {family!r} are not supported. Supported: {', '.join(FAMILIES)}")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"The config in {folder} cannot be read: {error}") from error
+    family = _family(config, trust_remote_code)
     _refuse_unsupported(config)
 
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -93,7 +107,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> ModelConfig:
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
         heads=Heads(config.num_attention_heads, config.num_key_value_heads, size),
-        windows=_windows(config),
+        windows=_windows(config, family),
         norm_eps=config.rms_norm_eps,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,

@@ -4,13 +4,22 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from rollout.protocol.params import SamplingParams
+from rollout.protocol.params import MAX_SIBLINGS, SamplingParams
 from rollout.protocol.results import Sample, SampleDelta, Status, SyncReport, Transport
 
 InFlight = Literal["recompute", "keep", "wait", "abort"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Version = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-Prompt = str | list[int | dict[str, Any]]  # text, token ids or chat messages
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
+
+
+class Group(msgspec.Struct, forbid_unknown_fields=True):
+    """Samples of one prompt from an earlier call. Those that were aborted or never finished go on."""
+
+    samples: Annotated[list[Sample], msgspec.Meta(min_length=1, max_length=MAX_SIBLINGS)]
+
+
+Prompt = str | list[int | dict[str, Any]] | Group  # a list is token ids or chat messages
 
 
 class Command(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -19,7 +28,7 @@ class Command(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_def
 
 
 class Started(msgspec.Struct, tag="started"):
-    """A generation's first event: its samples, still empty. Siblings after the first leave out their prompt."""
+    """A generation's first event: its samples as they start. Siblings after the first leave out their prompt."""
 
     samples: list[Sample]
 
@@ -35,6 +44,14 @@ class Generate(Command):
     request_ids: list[str] | None = None
     stream: Literal["samples", "tokens"] | None = None
     refuse_if_asleep: bool = False
+    least_epoch: Count = 0  # an engine with older weights refuses
+
+
+class Prepare(Command):
+    """Checks and tokenises a generation and derives its seeds, without running it."""
+
+    route, reply = "/prepare", Started
+    generate: Generate
 
 
 class Abort(Command):
@@ -77,21 +94,30 @@ class Schema(msgspec.Struct):
     may_round: bool
 
 
+class GetSchema(Command):
+    route, reply = "/schema", Schema
+
+
 class SyncOpened(msgspec.Struct, kw_only=True):
     sync_id: str
     schema: Schema
     device: str
-    tp_size: int
+    ranks: int  # of all replicas
     bucket_bytes: int
     timeout: float
     link_id: str | None  # the link that the ranks hold, which the trainer that made it can use again
 
 
-class SyncBegin(Command):
-    route, reply = "/sync/begin", SyncOpened
+class NewVersion(Command):
     version: Version | None = None
     in_flight: InFlight = "recompute"
+    epoch: Count | None = None  # given where replicas must agree on it
+
+
+class SyncBegin(NewVersion):
+    route, reply = "/sync/begin", SyncOpened
     partial: bool = False
+    sync_id: Name | None = None  # a sender that chooses it can abort without having seen the reply
 
 
 class SyncCommand(Command):
@@ -116,17 +142,36 @@ Ring = HostRing | CudaRing
 
 
 class Rendezvous(msgspec.Struct, forbid_unknown_fields=True):
-    """The store of a broadcast group. The trainer hosts it as rank 0; engine rank r joins as r + 1."""
+    """The store of a broadcast group. The trainer hosts it as rank 0; engine rank r joins as first_rank + r."""
 
     host: str
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     backend: Literal["gloo", "nccl"]
+    size: Annotated[int, msgspec.Meta(ge=2, le=65536)]
+    first_rank: Annotated[int, msgspec.Meta(ge=1)] = 1
     device_id: str | None = None
+
+
+class Slice(msgspec.Struct, array_like=True, frozen=True):
+    """The part of a tensor that a rank keeps. A vector has one column."""
+
+    first_row: int
+    stop_row: int
+    first_column: int
+    stop_column: int
+
+    def rows_among(self, first_row: int, rows: int) -> range:
+        return range(max(first_row, self.first_row), min(first_row + rows, self.stop_row))
+
+    def overlaps(self, other: "Slice") -> bool:
+        in_columns = self.first_column < other.stop_column and other.first_column < self.stop_column
+        return in_columns and bool(self.rows_among(other.first_row, other.stop_row - other.first_row))
 
 
 class Connected(msgspec.Struct):
     link_id: str
     rings: list[Ring]
+    slices: list[dict[str, Slice]]  # what goes into each ring
 
 
 class SyncConnect(SyncCommand):
@@ -137,7 +182,10 @@ class SyncConnect(SyncCommand):
 
 
 class Piece(msgspec.Struct, forbid_unknown_fields=True):
-    """Whole rows of a tensor, contiguous at `offset` in a bucket. A tensor's pieces come in order."""
+    """Rows of a tensor, contiguous at `offset` in a bucket: whole, or in a ring just that rank's slice of them.
+
+    A tensor's pieces come in order.
+    """
 
     name: str
     dtype: str
@@ -174,14 +222,12 @@ class SyncAbort(SyncCommand):
     route = "/sync/abort"
 
 
-class LoadFromDisk(Command):
+class LoadFromDisk(NewVersion):
     route, reply = "/sync/from_disk", SyncReport
     folder: str
-    version: Version | None = None
-    in_flight: InFlight = "recompute"
 
 
 CALLS: tuple[type[Command], ...] = (
-    *(Abort, Pause, Resume, Sleep, Wake, FlushCache, GetStatus),
+    *(Abort, Pause, Resume, Sleep, Wake, FlushCache, GetStatus, GetSchema, Prepare),
     *(SyncBegin, SyncConnect, SyncPut, SyncHold, SyncCommit, SyncAbort, LoadFromDisk),
 )

@@ -17,7 +17,10 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     device: Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     tp_size: Positive = 1
-    dp_size: Positive = 1
+    dp_size: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
+    nnodes: Positive = 1
+    node_rank: Annotated[int, msgspec.Meta(ge=0)] = 0
+    dist_init_addr: Annotated[str, msgspec.Meta(pattern=r"^.+:\d{1,5}$")] | None = None
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
     kv_cache_tokens: Annotated[int, msgspec.Meta(ge=2)] | None = None
     max_running: Annotated[int, msgspec.Meta(ge=1, le=8192)] = 256
@@ -28,6 +31,14 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     deterministic: bool = False
     timeout: Annotated[float, msgspec.Meta(ge=1, le=1e6)] = 60.0
     trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.tp_size % self.nnodes or self.node_rank >= self.nnodes:
+            raise ValueError(f"nnodes={self.nnodes} must divide tp_size={self.tp_size} and be above node_rank")
+        if (self.nnodes > 1) != bool(self.dist_init_addr):
+            raise ValueError("nnodes above 1 and dist_init_addr, the HOST:PORT of node 0, go together")
+        if self.nnodes > 1 and self.dp_size > 1:
+            raise ValueError("dp_size needs nnodes=1. Start an engine for each replica, and give the client their URLs")
 
     @classmethod
     def parse(cls, model: Any, **options: Any) -> "EngineOptions":

@@ -41,7 +41,16 @@ def checked_number(name: str, value: Any, kind: type, low: float, high: float) -
     return kind(value)
 
 
+def checked_text(name: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{name} is not valid Unicode: {error}") from None
+    return text
+
+
 def _as_tuple(name: str, value: Any) -> tuple[Any, ...]:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if value is not None and not isinstance(value, Iterable):
         raise InvalidRequest(f"{name} must be a list, not {value!r}")
     return () if value is None else (value,) if isinstance(value, str) else tuple(value)
@@ -64,6 +73,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     return_sampling_mask: bool = False
+    return_routed_experts: bool = False
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -74,12 +84,14 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             if getattr(self, name) not in (True, False):
                 raise InvalidRequest(f"{name} must be true or false, not {getattr(self, name)!r}")
             force_setattr(self, name, bool(getattr(self, name)))
+        if self.return_routed_experts:
+            raise InvalidRequest("return_routed_experts needs a mixture of experts, and none is supported")
         stop, ids = _as_tuple("stop", self.stop), _as_tuple("stop_token_ids", self.stop_token_ids)
         if len(stop) > MAX_STOP_STRINGS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stop):
             raise InvalidRequest(
                 f"stop must be at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
             )
-        force_setattr(self, "stop", stop)
+        force_setattr(self, "stop", tuple(checked_text("stop", each) for each in stop))
         force_setattr(
             self, "stop_token_ids", tuple(checked_number("stop_token_ids", i, int, 0, _INT32_MAX) for i in ids)
         )
@@ -88,6 +100,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     def filters(self) -> bool:
         """Whether some tokens may be cut from the distribution."""
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def returns_mask(self) -> bool:
+        return self.return_sampling_mask and self.filters
 
 
 def sample_seed(seed: int | None, prompt_index: int, sibling: int) -> int:

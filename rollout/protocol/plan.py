@@ -45,7 +45,9 @@ class Collect(msgspec.Struct, tag=True):
     """Waits for the oldest step that is still running."""
 
 
-Action = Literal["sleep", "sleep_discarding", "wake_weights", "wake", "open_staged", "open_in_place", "commit", "abort"]
+Action = Literal[
+    "sleep", "sleep_discarding", "wake_weights", "wake", "open_first", "open_staged", "open_in_place", "commit", "abort"
+]
 
 
 class Change(msgspec.Struct, tag=True):

@@ -1,33 +1,38 @@
-"""Messages between the front and its ranks, and the sockets that carry them."""
+"""Messages between the front and its ranks."""
 
 from typing import Any, Literal
 
 import msgspec
-import zmq
 
-from rollout.protocol.commands import InFlight, Piece, Rendezvous, Schema
+from rollout.protocol.commands import HostRing, InFlight, Piece, Rendezvous, Schema, Slice
 from rollout.protocol.errors import Failure
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.params import SamplingParams
+from rollout.protocol.post import Post
 from rollout.protocol.results import ModelInfo, SampleDelta, Transport
 
 HEARTBEAT_SECONDS = 0.25
+SLOTS = 3  # the buckets of a link
+
+
+class Store(msgspec.Struct):
+    """Where the ranks of several hosts meet. Rank 0 inherits the listening socket."""
+
+    host: str
+    port: int
+    fd: int
 
 
 class RankSettings(msgspec.Struct):
     options: EngineOptions
     folder: str  # holds the model's config
     rank: int
+    local_rank: int  # among all the ranks that share this host's devices, cores and memory
+    local_ranks: int
     parent_pid: int
-    sockets: str  # a folder private to the user
-
-
-def open_socket(context: Any, folder: str, name: str, *, inbox: bool) -> Any:
-    """The receiving or a sending end of a mailbox. Sending never blocks."""
-    socket = context.socket(zmq.PULL if inbox else zmq.PUSH)
-    socket.hwm, socket.linger, socket.reconnect_ivl = 0, 0, 20
-    (socket.bind if inbox else socket.connect)(f"ipc://{folder}/{name}")
-    return socket
+    post: Post
+    front: str
+    store: Store | None
 
 
 class Message(msgspec.Struct, tag=True, kw_only=True):
@@ -37,6 +42,12 @@ class Message(msgspec.Struct, tag=True, kw_only=True):
 # To rank 0's step loop
 
 
+class Lead(Message):
+    """The first message: where the other ranks take their plans."""
+
+    followers: list[str]
+
+
 class Request(msgspec.Struct, array_like=True):
     """Samples of one prompt, numbered from `first_id`."""
 
@@ -44,6 +55,7 @@ class Request(msgspec.Struct, array_like=True):
     prompt_ids: list[int]
     params: SamplingParams
     seeds: list[int]
+    outputs: list[list[int]]  # the tokens that each already has
     stop_ids: set[int]
     streamed: bool
 
@@ -51,6 +63,7 @@ class Request(msgspec.Struct, array_like=True):
 class Submit(Message):
     requests: list[Request]
     refuse_if_asleep: bool
+    least_epoch: int
 
 
 class Cancel(Message):
@@ -68,10 +81,13 @@ class SteerSync(Message):
 class OpenSync(Message):
     in_flight: InFlight
     partial: bool
+    first: bool  # the load at start, which may round a checkpoint's few wider tensors
 
 
 class CommitSync(Message):
     version: int | None
+    epoch: int | None
+    checksums: dict[str, int]
 
 
 class Committed(msgspec.Struct):
@@ -94,13 +110,29 @@ class Put(Message):
     """The bytes of an `http` bucket follow as a second frame."""
 
     pieces: list[Piece]
-    transport: Transport
+    transport: Transport | Literal["disk"]
     slot: int
     size: int
+    ring: HostRing | None = None  # where a bucket from disk is
+
+
+class OpenFolder(Message):
+    """To the one rank that reads for its host."""
+
+    folder: str | None  # by default the model's own
+
+
+class OpenedFolder(msgspec.Struct):
+    ring: HostRing
+    buckets: list[tuple[list[Piece], int]]  # each with its size
 
 
 class Read(Message):
-    folder: str
+    bucket: int
+
+
+class Randomise(Message):
+    pass
 
 
 class Finish(Message):
@@ -118,7 +150,7 @@ class Drop(Message):
     """Stops receiving, for good: once this is answered nothing more of the sync is written."""
 
 
-ReceiverMessage = Connect | Put | Read | Finish | Drop
+ReceiverMessage = Connect | Put | OpenFolder | Read | Randomise | Finish | Drop
 
 
 # To the front
@@ -127,6 +159,7 @@ ReceiverMessage = Connect | Put | Read | Finish | Drop
 class Heartbeat(msgspec.Struct, tag=True):
     rank: int
     activities: dict[str, int]  # what the rank is doing, each with a number that changes while it advances
+    stack: list[str]  # of an activity that is standing still, innermost first
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -135,6 +168,10 @@ class Ready(msgspec.Struct, tag=True):
     schema: Schema
     eos_ids: list[int]
     bucket_bytes: int
+    slices: dict[str, Slice]
+    host: str  # equal for ranks that can share memory
+    loop_inbox: str
+    weights_inbox: str
 
 
 class Fatal(msgspec.Struct, tag=True):
@@ -152,4 +189,30 @@ class Outputs(msgspec.Struct, tag=True):
     deltas: list[SampleDelta]  # `index` is the sample's id
 
 
-FrontMessage = Heartbeat | Ready | Fatal | Reply | Outputs
+class Exited(msgspec.Struct, tag=True):
+    rank: int
+    how: str
+
+
+class Join(msgspec.Struct, tag=True):
+    """From a node other than the first."""
+
+    node_rank: int
+    nnodes: int
+    config_digest: str
+    inbox: str
+
+
+FrontMessage = Heartbeat | Ready | Fatal | Reply | Outputs | Exited | Join
+
+
+# To a node
+
+
+class Welcome(msgspec.Struct, tag=True):
+    options: EngineOptions  # node 0's, which hold for all
+    store: Store
+
+
+class Dismiss(msgspec.Struct, tag=True):
+    problem: str | None

@@ -1,6 +1,6 @@
 """What the engine returns."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
@@ -33,6 +33,11 @@ class Completion(msgspec.Struct, kw_only=True):
         self.text += more.text
         self.prompt_logprobs = more.prompt_logprobs or self.prompt_logprobs
         self.finish_reason, self.error = more.finish_reason, more.error
+
+    def copy(self) -> Self:
+        """One that `add` can change without changing this."""
+        lists = {name: list(values) for name in _PER_TOKEN if (values := getattr(self, name)) is not None}
+        return msgspec.structs.replace(self, **lists)
 
     def truncate(self, length: int) -> None:
         for name in _PER_TOKEN:
@@ -70,6 +75,7 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     device: str
     dtype: str
     tp_size: int
+    max_running: int
     threads: int
     vocab_size: int
     max_model_len: int
@@ -78,8 +84,17 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     timeout: float
 
 
+class ReplicaStatus(msgspec.Struct):
+    name: str
+    state: Literal["serving", "stale", "down"]  # a stale one waits for the next complete sync
+    version: int | None
+    error: str | None
+
+
 class Status(ModelInfo, kw_only=True):
     version: int
+    epoch: int  # 0 at start, and then rises with every commit, as `version` need not
+    fingerprint: str  # of the weights' values
     paused: bool
     asleep: bool
     has_weights: bool
@@ -91,3 +106,4 @@ class Status(ModelInfo, kw_only=True):
     computed_tokens: int  # rows that went through the model: prefill, decode and rebuilds
     generated_tokens: int
     preemptions: int
+    replicas: list[ReplicaStatus] = []  # if there are several; counts are then sums over them

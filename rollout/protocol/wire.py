@@ -1,5 +1,6 @@
 """The two formats of HTTP bodies, and how a stream of events is framed in each."""
 
+import resource
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,12 @@ from rollout.protocol.errors import Failure, InvalidRequest
 
 MAX_BODY_BYTES = 256 << 20
 LENGTH_BYTES = 4
+
+
+def allow_many_connections() -> None:
+    """Trainers open a connection a sample, and a process may start with a limit of 1,024 files."""
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 class Failed(msgspec.Struct, tag="failed"):

@@ -42,6 +42,7 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.admit_below: int | None = None  # samples with this id or higher stay in the queue
+        self.out_of_room = False  # the last plan left a sample in the queue for want of pages
         self._free_slots = list(reversed(range(limits.max_running)))
         self._step = Step()
         self._outputs: list[Sequence] = []  # whose each output of the step being planned is
@@ -66,7 +67,7 @@ class Scheduler:
         """The next step, if there is anything to do. One earlier step may still be running."""
         assert len(self._launched) <= 1
         self._step, self._outputs = step, _ = Step(), []
-        preemptions = self.counters.preemptions
+        self.out_of_room = False
         for sequence in list(self.running.values()):
             if sequence.max_length > sequence.length > len(sequence.pages) * self.limits.page_tokens:
                 self._grow(sequence)
@@ -75,7 +76,7 @@ class Scheduler:
         decoding = [s for s in self.running.values() if s.computed + 1 == s.length < s.max_length]
         decoding.sort(key=attrgetter("family"))  # attention reads a shared page once for adjacent rows
         # Nothing is admitted behind an unfinished prefill, which is what lets equal prompts always merge.
-        if all(map(self._add_rows, decoding + prefilling)) and preemptions == self.counters.preemptions:
+        if all(map(self._add_rows, decoding + prefilling)) and not self.out_of_room:
             while (waiting := self._next_in_queue()) and self._admit(waiting):
                 pass
         for source, _ in step.page_copies:
@@ -142,6 +143,7 @@ class Scheduler:
         while sequence.id in self.running and not self.pool.available:
             self._requeue(next(reversed(self.running.values())))
             self.counters.preemptions += 1
+            self.out_of_room = True
         if sequence.id in self.running:
             self._append_page(sequence, self.pool.allocate())
 
@@ -172,6 +174,7 @@ class Scheduler:
         own = -(-len(sequence.tokens) // self.limits.page_tokens) - len(shared)
         headroom = min(len(self.running), self.limits.pages // 16)  # or it would soon be preempted
         if own + sum(map(self.pool.is_idle, held)) + headroom > self.pool.available:
+            self.out_of_room = True
             return False
 
         self.running[sequence.id] = self.waiting.pop(sequence.id)

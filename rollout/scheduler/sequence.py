@@ -15,7 +15,8 @@ class Sequence:
         self.family = family  # equal for equal prompts
         self.prompt_length = len(request.prompt_ids)
         self.max_length = min(max_model_len, self.prompt_length + (params.max_tokens or max_model_len))
-        self.tokens = request.prompt_ids  # shared with its siblings until the first token is drawn
+        earlier = request.outputs[sibling]
+        self.tokens = request.prompt_ids + earlier if earlier else request.prompt_ids  # shared until it has an output
         self.unsent = self._empty_delta()
         # Siblings share a prompt, so only the first one scores it.
         self.prompt_logprobs: list[float | None] | None = [None] if params.prompt_logprobs and not sibling else None
@@ -68,5 +69,5 @@ class Sequence:
         return SampleDelta(
             index=self.id,
             top_logprobs=[] if self.params.top_logprobs else None,
-            sampling_mask=[] if self.params.return_sampling_mask and self.params.filters else None,
+            sampling_mask=[] if self.params.returns_mask else None,
         )

@@ -1,22 +1,15 @@
 """Who may call: holders of the API key or, without one, programs on this host but not pages in its browser."""
 
 import hmac
-import ipaddress
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from rollout.protocol.errors import Unauthorized
+from rollout.protocol.post import is_loopback
 
 # A page can post these to another site without asking it first.
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _names_loopback(host_header: str) -> bool:

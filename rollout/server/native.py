@@ -9,13 +9,13 @@ from typing import Any
 from aiohttp import web
 
 from rollout.api.assembly import Assembly
-from rollout.engine.front import Front
+from rollout.engine.start import Running
 from rollout.protocol.commands import CALLS, Command, Generate, GetStatus
 from rollout.protocol.errors import EngineUnavailable, Failure, RolloutError
 from rollout.protocol.wire import JSON, MAX_BODY_BYTES, MSGPACK, Failed, Finished, Format
 from rollout.server.guard import check_caller
 
-FRONT = web.AppKey("front", asyncio.Task[Front])
+FRONT = web.AppKey("front", asyncio.Task[Running])
 
 
 def _request_format(request: web.Request) -> Format:
@@ -32,7 +32,7 @@ def _reply(request: web.Request, value: Any, status: int = 200) -> web.Response:
     return web.Response(body=format.encode(value), status=status, content_type=format.content_type)
 
 
-async def _receive(request: web.Request, kind: type[Command]) -> tuple[Front, Any]:
+async def _receive(request: web.Request, kind: type[Command]) -> tuple[Running, Any]:
     """Waits for the engine if it is still starting."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
@@ -79,7 +79,7 @@ async def _generate(request: web.Request) -> web.StreamResponse:
         return response
 
 
-def make_app(front: asyncio.Task[Front], api_key: str | None) -> web.Application:
+def make_app(front: asyncio.Task[Running], api_key: str | None) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
         try:

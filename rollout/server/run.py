@@ -2,22 +2,25 @@
 
 import asyncio
 import logging
-import resource
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from aiohttp import web
 
-from rollout.engine.front import Front
+from rollout.engine.processes import WHOLE_HOST, HostShare
+from rollout.engine.start import start_engine
 from rollout.protocol.errors import StartupError
 from rollout.protocol.options import EngineOptions
-from rollout.server.guard import is_loopback
+from rollout.protocol.post import is_loopback, with_port
+from rollout.protocol.wire import allow_many_connections
 from rollout.server.native import make_app
 
 log = logging.getLogger("rollout")
 
 _BACKLOG = 4096
+_LAST_WORDS_SECONDS = 2.0  # after a failure, callers that were between two calls still learn its cause
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -34,36 +37,45 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"http://{with_port(*listener.getsockname()[:2])}"
+
+
+async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        await task
+    except asyncio.CancelledError:
+        log.info("Stopping")
 
 
 async def serve(
-    options: EngineOptions, listener: socket.socket, api_key: str | None, on_ready: Callable[[], None]
+    options: EngineOptions,
+    listener: socket.socket,
+    api_key: str | None,
+    on_ready: Callable[[], None],
+    share: HostShare = WHOLE_HOST,
 ) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, or dies."""
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # trainers open a connection a sample
-    starting = asyncio.create_task(Front.start(options))
+    allow_many_connections()
+    starting = asyncio.create_task(start_engine(options, share))
     runner = web.AppRunner(make_app(starting, api_key), handler_cancellation=True, access_log=None, shutdown_timeout=2)
 
     async def live() -> None:
         await runner.setup()
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        front = await starting
+        engine = await starting
         on_ready()
-        raise await asyncio.shield(front.ended)
+        failure = await asyncio.shield(engine.ended)
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        raise failure
 
-    living = asyncio.create_task(live())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, living.cancel)
     try:
-        await living
-    except asyncio.CancelledError:
-        log.info("Stopping")
+        await until_signalled(live())
     finally:
         starting.cancel()
-        (front,) = await asyncio.gather(starting, return_exceptions=True)
-        if isinstance(front, Front):
-            await front.close()  # first, so that open requests are answered with an error
+        (engine,) = await asyncio.gather(starting, return_exceptions=True)
+        if not isinstance(engine, BaseException):
+            await engine.close()  # first, so that open requests are answered with an error
         await runner.cleanup()

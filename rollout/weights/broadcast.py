@@ -1,113 +1,61 @@
-"""The `broadcast` transport: one group of a trainer, as rank 0, and every engine rank."""
+"""The `broadcast` transport: one group of a trainer, as rank 0, and every rank of every replica."""
 
-import queue
 import socket
-import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rollout.protocol.commands import Rendezvous
 from rollout.protocol.errors import SyncError
-from rollout.weights.groups import device_id, interface_towards, join_group
-from rollout.weights.ring import SLOTS
-
-_POLL_SECONDS = 1e-4
+from rollout.protocol.post import family_of, interface_towards
+from rollout.protocol.ranks import SLOTS
+from rollout.weights.groups import GroupThread, device_id, join_group, open_store
 
 
 class BroadcastGroup:
-    """A collective cannot be cancelled, so the group lives on a thread that can be abandoned, with its own buckets."""
+    """It has buckets of its own, so a transfer that was abandoned can land only where nobody reads."""
 
     def __init__(
-        self,
-        open_store: Callable[[], dist.Store],
-        rank: int,
-        size: int,
-        address: str,
-        device: torch.device,
-        bucket_bytes: int,
-        timeout: float,
+        self, role: str, join: Callable[[], object], device: torch.device, bucket_bytes: int, timeout: float
     ) -> None:
+        def explain(cause: str) -> SyncError:
+            return SyncError(
+                f"{role} failed in the broadcast group: {cause}. Check that the other side is alive and that both "
+                "can reach each other's ports, or use transport='http'"
+            )
+
         self.buckets = torch.empty(SLOTS, bucket_bytes, dtype=torch.uint8, device=device)
-        self._role = f"Engine rank {rank - 1}" if rank else "The trainer"
-        self._timeout, self._closed = timeout, False
-        self._group: Any = None
-        self._jobs: queue.SimpleQueue[tuple[str, Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="rollout-broadcast", daemon=True)
-        self._thread.start()
-
-        def join() -> None:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-                torch.cuda.set_stream(torch.cuda.Stream(device))  # or NCCL would wait for the model, and it for NCCL
-            self._group = join_group(open_store(), rank, size, device, address, timeout)
-            self._broadcast(0, 1)  # NCCL connects at the first collective
-
-        self.joined = self._submit("join the broadcast group", join)
+        if self.buckets.is_cuda:  # the allocator may hand out memory that this stream's queued work still uses
+            torch.cuda.current_stream(device).synchronize()
+        self._thread = GroupThread(join, device, timeout, explain)
+        self.joined = self.transfer(0, 1)  # NCCL connects at the first collective
 
     def transfer(self, slot: int, size: int) -> Future[None]:
         """Sends or receives the first `size` bytes of a bucket."""
-        return self._submit("broadcast a bucket", lambda: self._broadcast(slot, size))
+        return self._thread.run(lambda group: group.broadcast([self.buckets[slot, :size]], dist.BroadcastOptions()))
 
     def close(self) -> None:
-        self._closed = True
-        self._jobs.put(None)
-        self._thread.join(0.2)  # enough for an idle group, which must not be mid-teardown when Python exits
-
-    def _broadcast(self, slot: int, size: int) -> None:
-        work = self._group.broadcast([self.buckets[slot, :size]], dist.BroadcastOptions())
-        deadline = time.monotonic() + self._timeout
-        while self.buckets.is_cuda and not work.is_completed():  # NCCL's kernel spins until it is aborted
-            if self._closed or time.monotonic() > deadline:
-                raise TimeoutError("the broadcast timed out or was abandoned")
-            time.sleep(_POLL_SECONDS)
-        work.wait(timedelta(seconds=self._timeout))
-
-    def _submit(self, purpose: str, job: Callable[[], None]) -> Future[None]:
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()
-        self._jobs.put((purpose, job, future))
-        return future
-
-    def _serve(self) -> None:
-        failure: SyncError | None = None
-        while entry := self._jobs.get():
-            purpose, job, future = entry
-            try:
-                if not failure:
-                    job()
-            except Exception as error:
-                failure = SyncError(
-                    f"{self._role} could not {purpose}: {str(error).splitlines()[0]}. Check that the other side "
-                    "is alive and that both can reach each other's ports, or use transport='http'"
-                )
-            future.set_exception(failure) if failure else future.set_result(None)
-        if self._group and self.buckets.is_cuda:
-            self._group.abort()  # a graceful shutdown would wait for the other side
-        self._group = None
+        self._thread.close()
 
 
 def host_group(
     engine_host: str, engine_ranks: int, device: torch.device, bucket_bytes: int, timeout: float
 ) -> tuple[BroadcastGroup, Rendezvous]:
-    """The trainer's end. Its store listens only on the interface that leads to the engine."""
-    address = interface_towards(engine_host)
-    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    port, limit = listener.getsockname()[1], timedelta(seconds=timeout)
-    store = dist.TCPStore(
-        address, port, is_master=True, timeout=limit, wait_for_workers=False, master_listen_fd=listener.detach()
+    """The trainer's end. It listens only on the interface that leads to the engine."""
+    address, size = interface_towards(engine_host), engine_ranks + 1
+    listener = socket.create_server((address, 0), family=family_of(address))
+    port = listener.getsockname()[1]
+    store = open_store(address, port, timeout, listener.detach())
+    group = BroadcastGroup(
+        "The trainer", lambda: join_group(store, 0, size, device, address, timeout), device, bucket_bytes, timeout
     )
-    group = BroadcastGroup(lambda: store, 0, engine_ranks + 1, address, device, bucket_bytes, timeout)
-    return group, Rendezvous(address, port, "nccl" if device.type == "cuda" else "gloo", device_id(device))
+    return group, Rendezvous(address, port, "nccl" if device.type == "cuda" else "gloo", size, 1, device_id(device))
 
 
 def join_trainer(
-    rendezvous: Rendezvous, rank: int, ranks: int, device: torch.device, bucket_bytes: int, timeout: float
+    rendezvous: Rendezvous, rank: int, device: torch.device, bucket_bytes: int, timeout: float
 ) -> BroadcastGroup:
     """An engine rank's end."""
     if rendezvous.backend == "gloo":
@@ -116,12 +64,15 @@ def join_trainer(
         raise SyncError("The engine runs on CPU, so it cannot join an NCCL group. Use gloo")
     elif rendezvous.device_id == device_id(device):
         raise SyncError(f"The trainer shares a GPU with engine rank {rank}, which NCCL refuses. Use transport='ipc'")
+    if rendezvous.first_rank + rank >= rendezvous.size:
+        raise SyncError(f"A broadcast group of size {rendezvous.size} has no room for engine rank {rank}")
     try:
         address = interface_towards(rendezvous.host)
     except OSError as error:
         raise SyncError(f"Engine rank {rank} has no route to the trainer at {rendezvous.host}: {error}") from error
 
-    def open_store() -> dist.Store:
-        return dist.TCPStore(rendezvous.host, rendezvous.port, timeout=timedelta(seconds=timeout))
+    def join() -> object:
+        store = open_store(rendezvous.host, rendezvous.port, timeout)
+        return join_group(store, rendezvous.first_rank + rank, rendezvous.size, device, address, timeout)
 
-    return BroadcastGroup(open_store, rank + 1, ranks + 1, address, device, bucket_bytes, timeout)
+    return BroadcastGroup(f"Engine rank {rank}", join, device, bucket_bytes, timeout)

@@ -3,26 +3,29 @@
 import itertools
 import json
 import math
+import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from rollout.protocol.commands import HostRing, Piece, Schema
 from rollout.protocol.errors import SyncError
-from rollout.weights.layout import parse_dtype
+from rollout.protocol.ranks import SLOTS
+from rollout.weights.buckets import Cursor
+from rollout.weights.layout import dtype_name, parse_dtype
+from rollout.weights.ledger import check_names
+from rollout.weights.ring import OwnedRing
 from rollout.weights.store import Transaction
 
-_CHUNK_VALUES = 8 << 20
+_BUCKET_BYTES = 16 << 20
+_RANDOM_VALUES = 8 << 20
 _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 _INDEX = "model.safetensors.index.json"
-
-
-def _row_chunks(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    step = max(64, _CHUNK_VALUES // math.prod(shape[1:]) // 64 * 64)
-    return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
@@ -36,39 +39,86 @@ def checkpoint_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors"))
 
 
+class _Stored(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    file: Path
+    start: int
+
+
+def _stored_in(file: Path) -> Iterator[_Stored]:
+    with safe_open(file, "pt") as opened, file.open("rb", buffering=0) as raw:  # the first checks the header
+        header_bytes = int.from_bytes(raw.read(8), "little")
+        header = json.loads(raw.read(header_bytes))
+        for name in opened.offset_keys():
+            if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store it; the config decides
+                entry = header[name]
+                dtype = parse_dtype(name, _STORED_DTYPES.get(entry["dtype"], entry["dtype"]))
+                yield _Stored(name, tuple(entry["shape"]), dtype, file, 8 + header_bytes + entry["data_offsets"][0])
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self._tensors: list[tuple[Path, str, tuple[int, ...], torch.dtype]] = []
         try:
-            for file in checkpoint_files(folder):
-                with safe_open(file, "pt") as opened:
-                    for name in opened.offset_keys():
-                        if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store it; the config decides
-                            stored = opened.get_slice(name)
-                            dtype = parse_dtype(name, _STORED_DTYPES.get(stored.get_dtype(), stored.get_dtype()))
-                            self._tensors.append((file, name, tuple(stored.get_shape()), dtype))
+            self.tensors = [stored for file in checkpoint_files(folder) for stored in _stored_in(file)]
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise SyncError(f"The checkpoint in {folder} cannot be read: {error}") from error
-        if not self._tensors:
+        if not self.tensors:
             raise SyncError(f"{folder} has no safetensors files" if folder.is_dir() else f"{folder} is not a folder")
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of most values. A config often names another."""
         values: Counter[torch.dtype] = Counter()
-        for _, _, shape, dtype in self._tensors:
-            values[dtype] += math.prod(shape)
+        for stored in self.tensors:
+            values[stored.dtype] += math.prod(stored.shape)
         return values.most_common(1)[0][0]
 
-    def load(self, transaction: Transaction) -> Iterator[None]:
-        """Writes the tensors in the order of the files, and yields after each chunk."""
-        transaction.ledger.admit(((name, shape, 0, None) for _, name, shape, _ in self._tensors), complete=True)
-        for file, tensors in itertools.groupby(self._tensors, lambda tensor: tensor[0]):
-            with safe_open(file, "pt") as opened:
-                for _, name, shape, _ in tensors:
-                    for start, stop in _row_chunks(shape):
-                        transaction.write(name, start, opened.get_slice(name)[start:stop])
-                        yield
+    def check(self, schema: Schema) -> None:
+        check_names(schema, ((stored.name, stored.shape) for stored in self.tensors), complete=True)
+
+
+class Reader:
+    """Reads a checkpoint in the order of its files, a bucket at a time, into a ring that a host's ranks share."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._ring, cursor = OwnedRing(_BUCKET_BYTES, torch.device("cpu")), Cursor(_BUCKET_BYTES)
+        assert isinstance(self._ring.address, HostRing)
+        self.ring, self._identities = self._ring.address, {s.file: _identity(s.file) for s in checkpoint.tensors}
+        self._reads: list[list[tuple[Piece, Path, int, int]]] = [[]]  # each piece's file, start and size
+        for name, shape, dtype, file, start in checkpoint.tensors:
+            row_bytes = math.prod(shape[1:]) * dtype.itemsize
+            for run in cursor.place(range(shape[0]), row_bytes):
+                if run is None:
+                    self._reads.append([])
+                    continue
+                rows, offset = run
+                piece = Piece(name, dtype_name(dtype), shape, rows.start, len(rows), offset)
+                self._reads[-1].append((piece, file, start + rows.start * row_bytes, len(rows) * row_bytes))
+        self.buckets = [([read[0] for read in reads], reads[-1][0].offset + reads[-1][3]) for reads in self._reads]
+
+    def read(self, bucket: int) -> None:
+        memory = self._ring.buckets[bucket % SLOTS].numpy()
+        for file, reads in itertools.groupby(self._reads[bucket], lambda read: read[1]):
+            try:
+                with file.open("rb") as opened:
+                    for piece, _, start, size in reads:
+                        opened.seek(start)
+                        opened.readinto(memory[piece.offset : piece.offset + size])  # type: ignore[arg-type]
+                changed = _identity(file) != self._identities[file]
+            except OSError as error:
+                raise SyncError(f"{file} cannot be read: {error}") from error
+            if changed:
+                raise SyncError(f"{file} was changed while it was being read. Load it once it has been saved")
+
+    def close(self) -> None:
+        self._ring.close()
+
+
+def _identity(file: Path) -> tuple[int, ...]:
+    status = os.stat(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def load_random(transaction: Transaction, device: torch.device) -> Iterator[None]:
@@ -77,7 +127,9 @@ def load_random(transaction: Transaction, device: torch.device) -> Iterator[None
     transaction.ledger.admit((name, shape, 0, None) for name, shape in shapes.items())
     for name, shape in shapes.items():
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        for start, stop in _row_chunks(shape):
-            values = torch.empty(stop - start, *shape[1:], device=device).uniform_(-0.035, 0.035, generator=generator)
+        step = max(64, _RANDOM_VALUES // math.prod(shape[1:]) // 64 * 64)
+        for start in range(0, shape[0], step):
+            values = torch.empty(min(step, shape[0] - start), *shape[1:], device=device)
+            values.uniform_(-0.035, 0.035, generator=generator)
             transaction.write(name, start, values + 1 if name.endswith("norm.weight") else values)
             yield

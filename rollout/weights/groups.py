@@ -1,20 +1,25 @@
 """Process groups of our own. torch.distributed's registry never hears of them, so a trainer's are left alone."""
 
 import os
-import socket
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+NEVER = 7 * 24 * 3600.0  # a timeout for groups whose members are watched in another way
+_POLL_SECONDS = 1e-4
 
-def interface_towards(host: str) -> str:
-    """The local address from which `host` is reached. Connecting a datagram socket sends nothing."""
-    family, kind, _, _, address = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return str(probe.getsockname()[0])
+
+def open_store(host: str, port: int, timeout: float, listener_fd: int | None = None) -> dist.Store:
+    """Hosts it if given a listening socket. By itself a store would listen on every interface."""
+    limit, hosts = timedelta(seconds=timeout), listener_fd is not None
+    return dist.TCPStore(host, port, None, hosts, limit, wait_for_workers=False, master_listen_fd=listener_fd)
 
 
 def device_id(device: torch.device) -> str | None:
@@ -22,8 +27,12 @@ def device_id(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def join_group(store: dist.Store, rank: int, size: int, device: torch.device, address: str, timeout: float) -> Any:
-    """A gloo group bound to `address`, or for a GPU an NCCL group."""
+def join_group(
+    store: dist.Store, rank: int, size: int, device: torch.device, address: str | None, timeout: float
+) -> Any:
+    """A gloo group bound to `address`, or else where torch binds its own; for a GPU, an NCCL group."""
+    if device.type == "cpu" and not address:
+        return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
     backend: Any = dist.ProcessGroupGloo if device.type == "cpu" else dist.ProcessGroupNCCL
     options = backend._Options() if device.type == "cpu" else backend.Options()
     options._timeout = timedelta(seconds=timeout)
@@ -39,3 +48,64 @@ def join_group(store: dist.Store, rank: int, size: int, device: torch.device, ad
         del os.environ[setting]
         if users_value is not None:
             os.environ[setting] = users_value
+
+
+class GroupThread:
+    """A collective cannot be cancelled, so the group lives on a thread that can be abandoned."""
+
+    def __init__(
+        self, join: Callable[[], Any], device: torch.device, timeout: float, explain: Callable[[str], Exception]
+    ) -> None:
+        self._is_cuda, self._timeout, self._explain = device.type == "cuda", timeout, explain
+        self._group: Any = None
+        self._closed = False
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="rollout-collectives", daemon=True)
+        self._thread.start()
+
+        def start() -> None:
+            if self._is_cuda:
+                torch.cuda.set_device(device)
+                torch.cuda.set_stream(torch.cuda.Stream(device))  # or NCCL would wait for the model, and it for NCCL
+            self._group = join()
+
+        self._submit(start)
+
+    def run(self, collective: Callable[[Any], Any]) -> Future[None]:
+        """`collective` starts its work on the group and returns it. After one failure all fail."""
+
+        def job() -> None:
+            work, deadline = collective(self._group), time.monotonic() + self._timeout
+            while self._is_cuda and not work.is_completed():  # NCCL's kernel spins until it is aborted
+                if self._closed or time.monotonic() > deadline:
+                    raise TimeoutError("the collective timed out or was abandoned")
+                time.sleep(_POLL_SECONDS)
+            work.wait(timedelta(seconds=self._timeout))
+
+        return self._submit(job)
+
+    def close(self) -> None:
+        self._closed = True
+        self._jobs.put(None)
+        self._thread.join(0.2)  # enough for an idle group, which must not be mid-teardown when Python exits
+
+    def _submit(self, job: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put((job, future))
+        return future
+
+    def _serve(self) -> None:
+        failure: Exception | None = None
+        while entry := self._jobs.get():
+            job, future = entry
+            try:
+                if not failure:
+                    job()
+            except Exception as error:
+                failure = self._explain(str(error).partition("\n")[0])
+            future.set_exception(failure) if failure else future.set_result(None)
+            del job, entry  # and with them the tensors
+        if self._group and self._is_cuda:
+            self._group.abort()  # a graceful shutdown would wait for the other side
+        self._group = None

@@ -1,9 +1,12 @@
 """The copy plan: which part of each checkpoint tensor a rank keeps, and in which rows of which parameter."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
+from rollout.protocol.commands import Slice
 from rollout.protocol.errors import SyncError
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
@@ -19,6 +22,16 @@ def parse_dtype(tensor_name: str, name: str) -> torch.dtype:
     return DTYPES[name]
 
 
+def slice_of(values: Tensor, first_row: int, kept: Slice) -> tuple[int, Tensor]:
+    """What a rank keeps of whole rows that start at `first_row`, and the row where that starts."""
+    rows = kept.rows_among(first_row, len(values))
+    if len(rows) < len(values):
+        values = values[rows.start - first_row :][: len(rows)]
+    if values.dim() > 1 and kept.stop_column - kept.first_column < values.shape[1]:
+        values = values[:, kept.first_column : kept.stop_column]
+    return rows.start, values
+
+
 @dataclass(frozen=True)
 class Place:
     shape: tuple[int, ...]  # of the whole tensor
@@ -30,6 +43,10 @@ class Place:
     @property
     def width(self) -> int:
         return self.shape[1] if len(self.shape) > 1 else 1
+
+    @cached_property
+    def kept(self) -> Slice:
+        return Slice(self.rows.start, self.rows.stop, self.columns.start, self.columns.stop)
 
     def index(self, row: int) -> int:
         """The logical index of the first value kept from a row."""

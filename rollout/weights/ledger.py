@@ -1,6 +1,6 @@
 """The rules of a sync. Senders apply them to fail early, and ranks apply them to what really arrives."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -13,12 +13,18 @@ from rollout.protocol.errors import SyncError, some_of
 Span = tuple[str, tuple[int, ...], int, int | None]  # name, shape, first row, rows (None for all)
 
 
+def check_names(schema: Schema, shapes: Iterable[tuple[str, Iterable[int]]], complete: bool) -> None:
+    """For when all names are known before any bytes move."""
+    Ledger(schema).admit(((name, tuple(shape), 0, None) for name, shape in shapes), complete=complete)
+
+
 class Ledger:
-    def __init__(self, schema: Schema) -> None:
-        self.schema = schema
+    def __init__(self, schema: Schema, add_up: Callable[[Tensor], None] = lambda tallies: None) -> None:
+        """`add_up` sums a tensor over the processes that share the copying."""
+        self.schema, self._add_up = schema, add_up
         self.checksums: dict[str, int] = {}
         self._rows: dict[str, int] = {}
-        self._lines: dict[str, int] = {}
+        self._lines = {name: line for line, name in enumerate([*schema.shapes, *schema.aliases])}
         self._tallies: dict[torch.device, Tensor] = {}
 
     def canonical(self, name: str) -> str:
@@ -51,26 +57,29 @@ class Ledger:
             lines = (f"{kind} tensors: {some_of(names)}" for kind, names in problems.items() if names)
             raise SyncError(". ".join(lines))
 
-    def tally(self, name: str, device: torch.device) -> Tensor:
-        """Where checked copies of an admitted tensor leave what they saw, with no wait for the device."""
+    def tally(self, name: str | None, device: torch.device) -> Tensor:
+        """Where checked copies leave what they saw, with no wait for the device. With no name it is not counted."""
         if device not in self._tallies:
-            lines = len(self.schema.shapes) + len(self.schema.aliases)
-            self._tallies[device] = torch.zeros(lines, TALLY_FIELDS, dtype=torch.int64, device=device)
-        return self._tallies[device][self._lines.setdefault(name, len(self._lines))]
+            self._tallies[device] = torch.zeros(len(self._lines) + 1, TALLY_FIELDS, dtype=torch.int64, device=device)
+        return self._tallies[device][self._lines[name] if name else -1]
 
-    def check_values(self) -> None:
-        """Waits for the copies so far, and refuses what they flagged."""
+    def check_values(self) -> list[int]:
+        """Waits for the copies so far and refuses what they flagged. Returns the checksums, by line."""
+        totals = torch.zeros(len(self._lines) + 1, TALLY_FIELDS, dtype=torch.int64)
         for tallies in self._tallies.values():
-            seen = tallies.cpu().numpy()
-            for line in seen[:, 1 : 2 if self.schema.may_round else 3].nonzero()[0]:
-                raise self._refusal(list(self._lines)[line], finite=not seen[line, 1])
+            totals += tallies.cpu()
+        self._add_up(totals)
+        seen = totals.numpy()[:-1]
+        for line in seen[:, 1 : 2 if self.schema.may_round else 3].nonzero()[0]:
+            raise self._refusal(list(self._lines)[line], finite=not seen[line, 1])
+        return list(seen[:, 0].tolist())
 
     def _refusal(self, name: str, finite: bool) -> SyncError:
         dtype = self.schema.dtype
         if not finite:
             return SyncError(f"{name} has values that are NaN or infinite in {dtype}. Has training diverged?")
         return SyncError(
-            f"{name} would be rounded to {dtype}, the checkpoint's dtype, which erases most of a small update. "
+            f"{name} would be rounded to {dtype}, the engine's dtype, which erases most of a small update. "
             f"Start the engine with dtype='float32' if the trainer computes in that, or with dtype='{dtype}' "
             "to accept rounding, as when the trainer keeps master weights"
         )
@@ -81,11 +90,8 @@ class Ledger:
             raise SyncError("The sync has no tensors")
         if cut := [name for name, rows in self._rows.items() if rows < self.schema.shapes[self.canonical(name)][0]]:
             raise SyncError(f"Tensors with missing rows: {some_of(cut)}")
-        self.check_values()
-        self.checksums = dict.fromkeys(self._rows, 0)
-        for tallies in self._tallies.values():
-            for name, checksum in zip(self._lines, tallies[:, 0].tolist(), strict=False):
-                self.checksums[name] = (self.checksums[name] + checksum) % CHECKSUM_MODULUS
+        sums = self.check_values()
+        self.checksums = {name: sums[self._lines[name]] % CHECKSUM_MODULUS for name in self._rows}
         for alias, name in self.schema.aliases.items():
             if alias in self._rows and name in self._rows and self.checksums[alias] != self.checksums[name]:
                 raise SyncError(

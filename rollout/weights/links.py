@@ -2,16 +2,18 @@
 
 import logging
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from rollout.protocol.commands import Command, SyncConnect, SyncOpened, SyncPut
+from rollout.protocol.commands import Command, Connected, Slice, SyncConnect, SyncOpened, SyncPut
 from rollout.protocol.errors import SyncError
+from rollout.protocol.ranks import SLOTS
 from rollout.protocol.results import Transport
-from rollout.weights.broadcast import host_group
-from rollout.weights.ring import SLOTS, map_ring
+from rollout.weights.broadcast import BroadcastGroup, host_group
+from rollout.weights.crew import Crew
+from rollout.weights.ring import distance, map_ring, out_of_reach
 
 _HTTP_BUCKET_BYTES = 8 << 20
 _TRIAL_SECONDS = 10.0  # how long `auto` lets a broadcast group form before it settles for http
@@ -20,6 +22,8 @@ log = logging.getLogger("rollout")
 
 
 class Caller(Protocol):
+    timeout: float
+
     @property
     def host(self) -> str: ...
 
@@ -32,10 +36,12 @@ def wait_for_all(futures: list[Future[Any]]) -> None:
         future.result()
 
 
-def _wait_until_written(buckets: Tensor) -> None:
-    """Streams of different processes are ordered through the host: a bucket is announced only once it is full."""
-    if buckets.is_cuda:
-        torch.cuda.current_stream(buckets.device).synchronize()
+class Target(NamedTuple):
+    """Buckets that this process fills."""
+
+    buckets: Tensor
+    slices: dict[str, Slice] | None = None  # by default it takes whole rows
+    copies: frozenset[str] = frozenset()  # slices that another target has too, and that a checksum counts there
 
 
 class Link:
@@ -44,16 +50,21 @@ class Link:
     transport: Transport = "http"
     id: str | None = None
 
-    def __init__(self, caller: Caller, opened: SyncOpened) -> None:
-        self.buckets: Tensor = torch.empty(SLOTS, min(opened.bucket_bytes, _HTTP_BUCKET_BYTES), dtype=torch.uint8)
-        self._caller = caller
+    def __init__(self, caller: Caller, opened: SyncOpened, crew: Crew) -> None:
+        self._caller, self.bucket_bytes = caller, min(opened.bucket_bytes, _HTTP_BUCKET_BYTES)
+        self.targets = [] if crew.rank else [Target(torch.empty(SLOTS, self.bucket_bytes, dtype=torch.uint8))]
+
+    def wait_until_written(self) -> None:
+        """Streams of different processes are ordered through the host: a bucket is announced only once it is full."""
+        for target in self.targets:
+            if target.buckets.is_cuda:
+                torch.cuda.current_stream(target.buckets.device).synchronize()
 
     def send(self, put: SyncPut) -> list[Future[Any]]:
-        """The slot may be filled again when all these futures are done."""
-        _wait_until_written(self.buckets)
+        """For the lead. The slot may be filled again when all these futures are done."""
         put.transport = self.transport
         if self.transport == "http":
-            put.data = self.buckets[put.slot, : put.size].numpy().data
+            put.data = self.targets[0].buckets[put.slot, : put.size].numpy().data
         return [self._caller.submit(put)]
 
     def close(self) -> None:
@@ -61,41 +72,62 @@ class Link:
 
 
 class RingLink(Link):
+    """Each engine rank is fed its own slices, by the nearest trainer rank that has the least to do."""
+
     transport = "ipc"
 
-    def __init__(self, caller: Caller, opened: SyncOpened) -> None:
-        connected = caller.submit(SyncConnect(sync_id=opened.sync_id)).result()
-        self.buckets, *self._other_ranks = map(map_ring, connected.rings)
-        self._caller, self.id = caller, connected.link_id
+    def __init__(self, caller: Caller, opened: SyncOpened, crew: Crew, device: torch.device) -> None:
+        connected = crew.by_lead(lambda: caller.submit(SyncConnect(sync_id=opened.sync_id)).result(), Connected)
+        self._caller, self.id, self.bucket_bytes = caller, connected.link_id, opened.bucket_bytes
+        distances = crew.each(lambda: [distance(ring, device) for ring in connected.rings], list[int | None])
+        feeders: list[int] = []
+        for index, ring in enumerate(connected.rings):
+            offers = [(d[index], feeders.count(rank), rank) for rank, d in enumerate(distances) if d[index] is not None]
+            if not offers:
+                raise out_of_reach(ring)
+            feeders.append(min(offers)[-1])
 
-    def send(self, put: SyncPut) -> list[Future[Any]]:
-        for buckets in self._other_ranks:
-            buckets[put.slot, : put.size] = self.buckets[put.slot, : put.size]
-            _wait_until_written(buckets)
-        return super().send(put)
+        def map_own() -> None:
+            self.targets = []
+            for index in (index for index, feeder in enumerate(feeders) if feeder == crew.rank):
+                slices, earlier = connected.slices[index], connected.slices[:index]
+                copies = (name for name, own in slices.items() if any(own.overlaps(other[name]) for other in earlier))
+                self.targets.append(Target(map_ring(connected.rings[index]), slices, frozenset(copies)))
+
+        crew.each(map_own, None)
 
 
 class BroadcastLink(Link):
     transport = "broadcast"
 
-    def __init__(self, caller: Caller, opened: SyncOpened, device: torch.device, patience: float | None) -> None:
-        device = device if opened.device == "cuda" else torch.device("cpu")
-        self._group, rendezvous = host_group(caller.host, opened.tp_size, device, opened.bucket_bytes, opened.timeout)
-        connecting = caller.submit(SyncConnect(sync_id=opened.sync_id, rendezvous=rendezvous))
+    def __init__(
+        self, caller: Caller, opened: SyncOpened, crew: Crew, device: torch.device, patience: float | None
+    ) -> None:
+        self._caller, self.bucket_bytes, self.targets = caller, opened.bucket_bytes, []
+        self._group: BroadcastGroup | None = None
         try:
-            if device.type == "cpu" and not wait([connecting, self._group.joined], patience, FIRST_EXCEPTION).done:
-                raise SyncError(f"The broadcast group did not form in {patience:g} s")
-            wait_for_all([connecting, self._group.joined])
+            device = device if opened.device == "cuda" else torch.device("cpu")
+            self.id = crew.by_lead(lambda: self._connect(opened, device, patience), str)
         except BaseException:
             self.close()
             raise
-        self._caller, self.id, self.buckets = caller, connecting.result().link_id, self._group.buckets
+
+    def _connect(self, opened: SyncOpened, device: torch.device, patience: float | None) -> str:
+        group, rendezvous = host_group(self._caller.host, opened.ranks, device, opened.bucket_bytes, opened.timeout)
+        self._group, self.targets = group, [Target(group.buckets)]
+        connecting = self._caller.submit(SyncConnect(sync_id=opened.sync_id, rendezvous=rendezvous))
+        if device.type == "cpu" and not wait([connecting, group.joined], patience, FIRST_EXCEPTION).done:
+            raise SyncError(f"The broadcast group did not form in {patience:g} s")
+        wait_for_all([connecting, group.joined])
+        return str(connecting.result().link_id)
 
     def send(self, put: SyncPut) -> list[Future[Any]]:
+        assert self._group
         return [*super().send(put), self._group.transfer(put.slot, put.size)]
 
     def close(self) -> None:
-        self._group.close()
+        if self._group:
+            self._group.close()
 
 
 class Links:
@@ -104,15 +136,16 @@ class Links:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._link: Link | None = None
-        self._chosen_by_auto = False
+        self._made_for: tuple[str, Crew] | None = None
 
-    def get(self, transport: str, opened: SyncOpened, device: torch.device) -> Link:
-        link = self._link
-        suits = link and (link.transport == transport or (transport == "auto" and self._chosen_by_auto))
-        if link and suits and link.id in (None, opened.link_id):
+    def get(self, transport: str, opened: SyncOpened, crew: Crew, device: torch.device) -> Link:
+        link, asked = self._link, (transport, crew)
+        suits = link and self._made_for in (asked, ("auto", crew)) and transport in ("auto", link.transport)
+        if all(crew.each(lambda: bool(link and suits and link.id in (None, opened.link_id)), bool)) and link:
             return link
         self.close()
-        self._link, self._chosen_by_auto = self._open(transport, opened, device), transport == "auto"
+        with torch.inference_mode(False):  # or later syncs, outside it, could not write to the buckets
+            self._link, self._made_for = self._open(transport, opened, crew, device), asked
         return self._link
 
     def close(self) -> None:
@@ -120,17 +153,18 @@ class Links:
         if link:
             link.close()
 
-    def _open(self, transport: str, opened: SyncOpened, device: torch.device) -> Link:
+    def _open(self, transport: str, opened: SyncOpened, crew: Crew, device: torch.device) -> Link:
         for candidate in ("ipc", "broadcast") if transport == "auto" else (transport,):
             try:
                 if candidate == "ipc":
-                    return RingLink(self._caller, opened)
+                    return RingLink(self._caller, opened, crew, device)
                 if candidate == "broadcast":
-                    return BroadcastLink(self._caller, opened, device, _TRIAL_SECONDS if transport == "auto" else None)
+                    patience = _TRIAL_SECONDS if transport == "auto" else None
+                    return BroadcastLink(self._caller, opened, crew, device, patience)
             except SyncError as error:
                 if transport != "auto":
                     raise
                 log.log(
                     logging.INFO if candidate == "ipc" else logging.WARNING, "Not syncing by %s: %s", candidate, error
                 )
-        return Link(self._caller, opened)
+        return Link(self._caller, opened, crew)

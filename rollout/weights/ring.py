@@ -4,6 +4,7 @@ On CPU they are an anonymous memory file, so nothing is left behind by a crash, 
 matter, and only the same user can open it. On a GPU they come from the driver, not from torch's allocator.
 """
 
+import contextlib
 import functools
 import mmap
 import os
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from rollout.protocol.commands import CudaRing, HostRing, Ring
 from rollout.protocol.errors import SyncError
+from rollout.protocol.ranks import SLOTS
 from rollout.weights.groups import device_id
 
-SLOTS = 3
 _REMEDY = "Use transport='broadcast' or 'http'"
 
 
@@ -49,31 +50,41 @@ class OwnedRing:
             os.close(self.address.fd)
 
 
-def _map_cuda_ring(ring: CudaRing) -> Tensor:
+def _device_of(ring: CudaRing) -> torch.device | None:
     visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    if not (device := next((device for device in visible if device_id(device) == ring.device_id), None)):
-        raise SyncError(f"transport='ipc' needs the engine's GPU {ring.device_id} to be visible here. {_REMEDY}")
-    from rollout.kernels.cuda.driver import import_memory
+    return next((device for device in visible if device_id(device) == ring.device_id), None)
 
-    try:
-        return import_memory(ring.handle, ring.size, device).view(SLOTS, -1)
-    except RuntimeError as error:
-        raise SyncError(f"The engine's GPU memory cannot be mapped: {error}. {_REMEDY}") from error
+
+def _path_of(ring: HostRing) -> str | None:
+    path = f"/proc/{ring.pid}/fd/{ring.fd}"
+    with contextlib.suppress(OSError):  # on another host that path, if it exists, is somebody else's file
+        return path if os.readlink(path).startswith(f"/memfd:{ring.name}") else None
+    return None
+
+
+def distance(ring: Ring, device: torch.device) -> int | None:
+    """For a process whose tensors are on `device`: 0 if the ring is there too, 1 if within reach, else None."""
+    if isinstance(ring, HostRing):
+        return 0 if _path_of(ring) else None
+    return None if (own := _device_of(ring)) is None else int(own != device)
+
+
+def out_of_reach(ring: Ring) -> SyncError:
+    needs = "the engine on this host, under this user and in this PID namespace"
+    needs = f"the engine's GPU {ring.device_id} to be visible to the trainer" if isinstance(ring, CudaRing) else needs
+    return SyncError(f"transport='ipc' needs {needs}. {_REMEDY}")
 
 
 def map_ring(ring: Ring) -> Tensor:
     """The buckets, as uint8 [SLOTS, bytes]."""
-    if isinstance(ring, CudaRing):
-        return _map_cuda_ring(ring)
-    path = f"/proc/{ring.pid}/fd/{ring.fd}"
     try:
-        # On another host that path, if it exists, is somebody else's file.
-        if not os.readlink(path).startswith(f"/memfd:{ring.name}"):
-            raise FileNotFoundError(path)
-        with open(path, "r+b") as file:
-            return _map(file.fileno())
-    except OSError as error:
-        raise SyncError(
-            f"transport='ipc' needs the engine on this host, under this user and in this PID namespace ({error}). "
-            + _REMEDY
-        ) from error
+        if isinstance(ring, HostRing) and (path := _path_of(ring)):
+            with open(path, "r+b") as file:
+                return _map(file.fileno())
+        if isinstance(ring, CudaRing) and (device := _device_of(ring)):
+            from rollout.kernels.cuda.driver import import_memory
+
+            return import_memory(ring.handle, ring.size, device).view(SLOTS, -1)
+    except (OSError, RuntimeError) as error:
+        raise SyncError(f"The engine's memory cannot be mapped: {error}. {_REMEDY}") from error
+    raise out_of_reach(ring)

@@ -1,8 +1,9 @@
 """The sender's side of a sync. It blocks, so tensors are read on the thread and CUDA stream that made them."""
 
 import contextlib
+import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from types import TracebackType
@@ -10,45 +11,24 @@ from typing import Any, Self
 
 import msgspec
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 
 from rollout.kernels.backends import checked_copy
-from rollout.protocol.commands import Command, Piece, SyncAbort, SyncBegin, SyncCommit, SyncHold, SyncOpened, SyncPut
-from rollout.protocol.errors import InvalidRequest, InvalidState, RolloutError, SyncError
+from rollout.protocol import commands
+from rollout.protocol.commands import Command, Piece, SyncBegin, SyncOpened
+from rollout.protocol.errors import EngineUnavailable, InvalidRequest, InvalidState, RolloutError, SyncError
+from rollout.protocol.ranks import SLOTS
 from rollout.protocol.results import SyncReport
-from rollout.weights.layout import DTYPES, dtype_name, parse_dtype
-from rollout.weights.ledger import Ledger
+from rollout.weights.buckets import Cursor
+from rollout.weights.crew import crew_of
+from rollout.weights.gather import Gatherer, Rows
+from rollout.weights.layout import DTYPES, slice_of
+from rollout.weights.ledger import Ledger, check_names
 from rollout.weights.links import Caller, Link, Links, wait_for_all
-from rollout.weights.modules import Merged, checkpoint_name, module_tensors
-from rollout.weights.ring import SLOTS
-
-Weights = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+from rollout.weights.sources import Pairs, Weights, checked_pairs, with_ranks, without_repeats
 
 TRANSPORTS = ("auto", "ipc", "broadcast", "http")
-_PIECE_ALIGNMENT = 64  # of offsets in bytes, and of the rows at which a tensor is cut
-
-
-def _check_pair(pair: Any) -> tuple[str, Tensor | Merged]:
-    name, tensor = pair if isinstance(pair, Sequence) and len(pair) == 2 else (None, None)
-    if not isinstance(name, str) or not isinstance(tensor, Tensor | Merged):
-        raise SyncError(f"Weights must be (name, torch.Tensor) pairs, not {pair!r:.80}")
-    source = tensor.base if isinstance(tensor, Merged) else tensor
-    parse_dtype(name, dtype_name(source.dtype))
-    if hasattr(source, "device_mesh"):
-        raise SyncError(f"{name} is a DTensor. Send whole tensors, such as (name, tensor.full_tensor()) one at a time")
-    if source.is_meta or source.layout != torch.strided:
-        raise SyncError(f"{name} holds no dense values: it is a {source.layout} tensor on {source.device}")
-    return checkpoint_name(name), tensor
-
-
-def _same_memory(a: Any, b: Any) -> bool:
-    return (
-        isinstance(a, Tensor)
-        and isinstance(b, Tensor)
-        and a.dtype == b.dtype
-        and a.device == b.device
-        and a.is_set_to(b)
-    )
 
 
 def on_callers_stream(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,25 +45,42 @@ def on_callers_stream(step: Callable[..., Any]) -> Callable[..., Any]:
 class Sync:
     """One transaction. Leaving the `with` block commits it and sets `report`; an exception aborts it."""
 
-    def __init__(self, caller: Caller, links: Links, begin: SyncBegin, transport: str) -> None:
+    def __init__(self, caller: Caller, links: Links, begin: SyncBegin, transport: str, group: Any) -> None:
         if transport not in TRANSPORTS:
             raise InvalidRequest(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
         self.report: SyncReport | None = None
-        self._is_open = False
         self._caller, self._links, self._begin, self._transport = caller, links, begin, transport
+        self._id = begin.sync_id = secrets.token_hex(8)
+        self._crew = crew_of([] if group is None else dist.get_process_group_ranks(group))
+        self._together = contextlib.ExitStack()
+        self._is_open = self._interrupted = False
         self._link: Link | None = None
         self._failure: BaseException | None = None
+        self._engine_lost: EngineUnavailable | None = None
         self._asking: Future[Any] | None = None
-        self._interrupted = False
         self._in_transit: list[list[Future[Any]]] = [[] for _ in range(SLOTS)]
         self._pieces: list[Piece] = []
-        self._buckets_sent = self._filled = 0
+        self._buckets_sent = 0
+
+    def update(self, weights: Weights) -> SyncReport:
+        """The whole transaction, made together with the other ranks that hold `weights`."""
+        weights, ranks = with_ranks(weights)
+        self._crew = crew_of(ranks) if self._crew.size == 1 else self._crew
+        self._start()
+        with self._aborting_on_error():
+            pairs = checked_pairs(weights, self._crew)
+            if self._begin.in_flight in ("abort", "wait"):  # a sync that is bound to fail must leave samples alone
+                self._check_names(pairs, self._ask(commands.GetSchema()))
+            self._open()
+            self._put(pairs)
+        self.__exit__(None, None, None)
+        assert self.report
+        return self.report
 
     def __enter__(self) -> Self:
-        self._started = time.perf_counter()
-        self._opened: SyncOpened = self._ask(self._begin)
-        self._ledger, self._is_open = Ledger(self._opened.schema), True
-        self._hold()
+        self._start()
+        with self._aborting_on_error():
+            self._open()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -91,52 +88,26 @@ class Sync:
             self._abort(error)
             return
         with self._aborting_on_error():
-            self._ledger.close(self._begin.partial)
             self._send_bucket()
+            self._ledger.close(self._begin.partial)
             wait_for_all([future for futures in self._in_transit for future in futures])
-            commit = SyncCommit(sync_id=self._opened.sync_id, checksums=self._ledger.checksums)
-            report = self._ask(commit)
+            report = self._ask(commands.SyncCommit(sync_id=self._id, checksums=self._ledger.checksums))
         self._is_open = False
+        self._together.close()
         self.report = msgspec.structs.replace(report, seconds=time.perf_counter() - self._started)
 
-    def put(self, name: str, tensor: Tensor | Merged) -> None:
+    def put(self, name: str, tensor: Tensor) -> None:
         """The tensor has been read when this returns, so its memory can be used again."""
-        with self._aborting_on_error(), torch.no_grad():
-            name, tensor = _check_pair((name, tensor))
-            self._ledger.admit([(name, tuple(tensor.shape), 0, None)])
-            self._link = link = self._link or self._links.get(self._transport, self._opened, tensor.device)
-            dtype, width = DTYPES[self._opened.schema.dtype], tensor.shape[1:].numel()
-            row, total = 0, tensor.shape[0]
-            while row < total:
-                room = (link.buckets.shape[1] - self._filled) // (width * dtype.itemsize)
-                rows = total - row if room >= total - row else room // _PIECE_ALIGNMENT * _PIECE_ALIGNMENT
-                if not rows and self._filled:
-                    self._send_bucket()
-                    continue
-                values, slot = tensor[row : row + (rows or room)], self._buckets_sent % SLOTS
-                wait_for_all(self._in_transit[slot])
-                size = values.numel() * dtype.itemsize
-                target = link.buckets[slot, self._filled : self._filled + size].view(dtype).view(values.shape)
-                checked_copy(values, target, row * width, width, partial(self._ledger.tally, name))
-                self._pieces.append(Piece(name, dtype_name(dtype), tuple(tensor.shape), row, len(values), self._filled))
-                self._filled += -(-size // _PIECE_ALIGNMENT) * _PIECE_ALIGNMENT
-                row += len(values)
+        with self._aborting_on_error():
+            self._put(checked_pairs(iter([(name, tensor)]), self._crew))
 
     def put_all(self, weights: Weights) -> None:
         """Where all names are known at once, they are checked before any bytes move."""
         with self._aborting_on_error():
-            pairs: Any = module_tensors(weights) if isinstance(weights, nn.Module) else weights
-            pairs = list(pairs.items()) if isinstance(pairs, Mapping) else pairs
-            if not isinstance(pairs, Iterable) or isinstance(pairs, str):
-                raise SyncError(f"Weights must be a module, a mapping or (name, tensor) pairs, not {weights!r:.80}")
-            if isinstance(pairs, Sequence):
-                pairs = list(map(_check_pair, pairs))
-                spans = ((name, tuple(tensor.shape), 0, None) for name, tensor in pairs)
-                Ledger(self._opened.schema).admit(spans, complete=not self._begin.partial)
-                by_name, aliases = dict(pairs), self._opened.schema.aliases
-                pairs = [pair for pair in pairs if not _same_memory(pair[1], by_name.get(aliases.get(pair[0])))]
-            for pair in pairs:
-                self.put(*_check_pair(pair))
+            weights, ranks = with_ranks(weights)
+            if len(ranks) > self._crew.size:
+                raise SyncError("These weights are spread over several ranks. Pass `group` to sync() on all of them")
+            self._put(checked_pairs(weights, self._crew))
 
     def interrupt(self) -> None:
         """Makes a step that is running on another thread fail soon."""
@@ -144,29 +115,95 @@ class Sync:
         if self._asking:
             self._asking.cancel()
 
-    def _ask(self, command: Command) -> Any:
-        """The engine aborts the sync if this call is cancelled."""
-        self._asking = self._caller.submit(command)
-        try:
-            return self._asking.result()
-        finally:
-            self._asking.cancel()
+    def _start(self) -> None:
+        self._started = time.perf_counter()
+        self._together.enter_context(self._crew.working(self._caller.timeout))
+        self._is_open = True
+
+    def _open(self) -> None:
+        self._opened: SyncOpened = self._ask(self._begin)
+        schema = self._opened.schema
+        self._dtype, self._ledger = DTYPES[schema.dtype], Ledger(schema, self._crew.add_up)
+        self._gatherer = Gatherer(self._crew, self._opened.bucket_bytes, self._dtype if schema.may_round else None)
+        if not self._crew.rank:
+            self._hold()
+
+    def _check_names(self, pairs: Pairs, schema: commands.Schema) -> None:
+        if isinstance(pairs, list):
+            check_names(schema, ((name, tensor.shape) for name, tensor in pairs), complete=not self._begin.partial)
+
+    def _put(self, pairs: Pairs) -> None:
+        self._check_names(pairs, self._opened.schema)
+        pairs = without_repeats(pairs, self._opened.schema.aliases) if isinstance(pairs, list) else pairs
+        with torch.no_grad():
+            for rows in self._gatherer.rows(pairs):
+                self._put_rows(rows)
+
+    def _put_rows(self, given: Rows) -> None:
+        name, shape, first_row, tensor = given
+        self._ledger.admit([(name, shape, first_row, tensor.shape[0] if shape else None)])
+        if not self._link:
+            self._link = self._links.get(self._transport, self._opened, self._crew, tensor.device)
+            self._cursor = Cursor(self._link.bucket_bytes)
+        width, canonical = tensor.shape[1:].numel(), self._ledger.canonical(name)
+        for run in self._cursor.place(range(tensor.shape[0]), width * self._dtype.itemsize):
+            if run is None:
+                self._send_bucket()
+                continue
+            rows, offset = run
+            start, slot = first_row + rows.start, self._buckets_sent % SLOTS
+            values = tensor[rows.start : rows.stop] if self._link.targets else torch.empty(0)
+            for buckets, slices, copies in self._link.targets:
+                row, part = slice_of(values, start, slices[canonical]) if slices else (start, values)
+                if len(part):
+                    target = buckets[slot, offset : offset + part.numel() * self._dtype.itemsize]
+                    index = row * width + (slices[canonical].first_column if slices else 0)
+                    tally = partial(self._ledger.tally, None if canonical in copies else name)
+                    checked_copy(part, target.view(self._dtype).view(part.shape), index, width, tally)
+            self._pieces.append(Piece(name, self._opened.schema.dtype, shape, start, len(rows), offset))
 
     def _send_bucket(self) -> None:
-        if self._link and self._pieces:
-            self._ledger.check_values()
-            number, slot = self._buckets_sent, self._buckets_sent % SLOTS
-            put = SyncPut(
-                sync_id=self._opened.sync_id, pieces=self._pieces, number=number, slot=slot, size=self._filled
+        if not (self._link and self._pieces):
+            return
+        self._check_interrupted()
+        number, slot = self._buckets_sent, self._buckets_sent % SLOTS
+        self._link.wait_until_written()
+        if self._crew.size > 1:  # the other ranks learn from the next line that the following slot is free
+            wait_for_all(self._in_transit[(slot + 1) % SLOTS])
+        self._ledger.check_values()
+        if not self._crew.rank:
+            put = commands.SyncPut(
+                sync_id=self._id, pieces=self._pieces, number=number, slot=slot, size=self._cursor.filled
             )
             self._in_transit[slot] = self._link.send(put)
-            self._pieces, self._filled, self._buckets_sent = [], 0, number + 1
+            wait_for_all(self._in_transit[(slot + 1) % SLOTS])
+        self._pieces, self._buckets_sent = [], number + 1
+
+    def _ask(self, command: Command) -> Any:
+        """The engine aborts the sync if this call is cancelled."""
+
+        def ask() -> Any:
+            self._check_interrupted()
+            self._asking = self._caller.submit(command)
+            try:
+                self._check_interrupted()
+                return self._asking.result()
+            finally:
+                self._asking.cancel()
+
+        return self._crew.by_lead(ask, command.reply)
+
+    def _check_interrupted(self) -> None:
+        if self._interrupted:
+            raise SyncError("The sync was cancelled")
 
     def _hold(self, last: Future[bool] | None = None) -> None:
-        """Keeps a call open at the engine, which is how it notices at once that this process has died."""
+        """Keeps a call open at the engine, which is how each side notices at once that the other has died."""
+        if last and not last.cancelled() and isinstance(error := last.exception(), EngineUnavailable):
+            self._engine_lost = error
         if last is None or (self._is_open and not last.cancelled() and not last.exception() and last.result()):
             with contextlib.suppress(RolloutError):
-                self._caller.submit(SyncHold(sync_id=self._opened.sync_id)).add_done_callback(self._hold)
+                self._caller.submit(commands.SyncHold(sync_id=self._id)).add_done_callback(self._hold)
 
     @contextlib.contextmanager
     def _aborting_on_error(self) -> Iterator[None]:
@@ -175,16 +212,26 @@ class Sync:
         if not self._is_open:
             raise InvalidState("A sync takes tensors only inside its `with` block")
         try:
-            if self._interrupted:
-                raise SyncError("The sync was cancelled")
+            self._check_interrupted()
             yield
         except BaseException as error:
             self._abort(error)
+            if isinstance(error, SyncError) and self._failure is not error:
+                raise self._failure from error  # type: ignore[misc]
             raise
 
     def _abort(self, cause: BaseException) -> None:
-        if self._is_open:
-            self._is_open, self._failure = False, cause
+        if not self._is_open:
+            return
+        self._is_open, self._failure = False, cause
+        if self._link:
             self._links.close()
-            with contextlib.suppress(RolloutError):  # an engine that cannot be told aborts by itself
-                self._caller.submit(SyncAbort(sync_id=self._opened.sync_id)).result()
+        try:
+            if not self._crew.rank and not isinstance(cause, EngineUnavailable):
+                self._caller.submit(commands.SyncAbort(sync_id=self._id)).result()
+        except EngineUnavailable as error:  # which explains a broken broadcast better
+            self._failure = (self._engine_lost or error) if isinstance(cause, SyncError) else cause
+        except RolloutError:  # an engine that cannot be told aborts by itself
+            pass
+        finally:
+            self._together.__exit__(type(self._failure), self._failure, None)

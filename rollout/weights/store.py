@@ -1,14 +1,15 @@
 """A rank's weights: the live copy, the staged one, and the transaction that fills either."""
 
+import math
+
 import msgspec
-import torch
 from torch import Tensor
 
 from rollout.kernels.interface import Ops, Weight
 from rollout.kernels.memory import Arena, Block
 from rollout.protocol.commands import Piece, Schema
 from rollout.protocol.errors import SyncError
-from rollout.weights.layout import Layout, dtype_name, parse_dtype
+from rollout.weights.layout import Layout, Place, dtype_name, parse_dtype, slice_of
 from rollout.weights.ledger import Ledger
 
 
@@ -34,39 +35,45 @@ class Transaction:
         self.bytes = 0
         self._layout, self._ops = layout, ops
 
-    def write_bucket(self, pieces: list[Piece], bucket: Tensor) -> None:
+    def write_bucket(self, pieces: list[Piece], bucket: Tensor, sliced: bool) -> None:
+        """If `sliced`, the bucket holds only this rank's part of each piece."""
         self.ledger.admit((piece.name, piece.shape, piece.first_row, piece.rows) for piece in pieces)
-        views = []
+        parts = []
         for piece in pieces:
-            dtype, shape = parse_dtype(piece.name, piece.dtype), torch.Size((piece.rows, *piece.shape[1:]))
-            stop = piece.offset + shape.numel() * dtype.itemsize
+            dtype, place = parse_dtype(piece.name, piece.dtype), self._place(piece.name)
+            rows = place.kept.rows_among(piece.first_row, piece.rows)
+            shape = (len(rows), len(place.columns)) if sliced else (piece.rows, place.width)
+            stop = piece.offset + math.prod(shape) * dtype.itemsize
             if stop > len(bucket) or piece.offset % dtype.itemsize:
                 raise SyncError(
                     f"{piece.name} is placed at bytes {piece.offset} to {stop}, "
                     f"which is misaligned or outside its bucket of {len(bucket)} bytes"
                 )
-            views.append(bucket[piece.offset : stop].view(dtype).view(shape))
-        for piece, values in zip(pieces, views, strict=True):
-            self.write(piece.name, piece.first_row, values)
+            values = bucket[piece.offset : stop].view(dtype).view(shape[: len(piece.shape)])
+            parts.append((rows.start, values) if sliced else slice_of(values, piece.first_row, place.kept))
+            self.bytes += piece.rows * place.width * dtype.itemsize
+        for piece, part in zip(pieces, parts, strict=True):
+            self._store(piece.name, *part)
         self.ledger.check_values()  # after this wait the bucket may be filled again
 
     def write(self, name: str, first_row: int, values: Tensor) -> None:
-        """Stores this rank's part of rows that the ledger has admitted."""
-        place = self._layout.places[self.ledger.canonical(name)]
-        start, stop = max(first_row, place.rows.start), min(first_row + len(values), place.rows.stop)
-        self.bytes += values.nbytes
-        if start < stop:
-            self.touched = True
-            part = values[start - first_row : stop - first_row]
-            part = part[:, place.columns.start : place.columns.stop] if part.dim() > 1 else part
-            weight, row = self.target.weights[place.parameter], place.parameter_row + start - place.rows.start
+        """Stores this rank's part of whole rows that the ledger has admitted."""
+        self._store(name, *slice_of(values, first_row, self._place(name).kept))
+
+    def _store(self, name: str, first_row: int, part: Tensor) -> None:
+        if len(part):
+            self.touched, place = True, self._place(name)
+            weight, row = self.target.weights[place.parameter], place.parameter_row + first_row - place.rows.start
             tally = self.ledger.tally(name, self._ops.device)
-            self._ops.write_rows(weight, row, part, place.index(start), place.width, tally)
+            self._ops.write_rows(weight, row, part, place.index(first_row), place.width, tally)
+
+    def _place(self, name: str) -> Place:
+        return self._layout.places[self.ledger.canonical(name)]
 
     def finish(self, partial: bool) -> dict[str, tuple[int, int]]:
         """Checks that the sync is whole. Returns, by name, where this rank's shard starts and its checksum."""
         self.ledger.close(partial)
-        places = {name: self._layout.places[self.ledger.canonical(name)] for name in self.ledger.checksums}
+        places = {name: self._place(name) for name in self.ledger.checksums}
         return {name: (place.index(place.rows.start), self.ledger.checksums[name]) for name, place in places.items()}
 
 

@@ -1,5 +1,6 @@
 """A rank's process. Its one argument is its settings, as JSON."""
 
+import faulthandler
 import os
 import sys
 
@@ -11,6 +12,7 @@ from rollout.worker.pulse import Pulse
 
 def main() -> None:
     settings = msgspec.json.decode(sys.argv[1], type=RankSettings)
+    faulthandler.enable()
     pulse = Pulse(settings)
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     if settings.options.kernels == "triton" and settings.options.device == "cpu":

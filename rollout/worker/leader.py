@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from rollout.protocol.errors import InvalidState
+from rollout.protocol.errors import EngineUnavailable, InvalidState
 from rollout.protocol.ranks import Cancel, CommitSync, Control, LoopMessage, OpenSync, Outputs, SteerSync, Submit
 from rollout.protocol.results import ModelInfo, Status
 from rollout.scheduler.scheduler import Limits, Scheduler
@@ -62,13 +62,15 @@ class Leader:
                     self._pulse.reply(message.call)
                 case CommitSync():
                     self._swap.commit(message)
-        except InvalidState as error:
+        except (InvalidState, EngineUnavailable) as error:
             self._pulse.reply(message.call, error)
 
     def _submit(self, message: Submit) -> None:
+        if self._swap.epoch < message.least_epoch:
+            raise EngineUnavailable("This replica has been restarted, and has older weights until a complete sync")
         if self._asleep and message.refuse_if_asleep:
             raise InvalidState("The engine is asleep, so this call could never return. Call wake() first")
-        if not self._asleep and not self._stepper.has_weights:
+        if not (self._stepper.has_weights or self._asleep or self._paused or self._swap.open):
             raise InvalidState(
                 "The engine has no weights: they were discarded, never loaded, or left half written by a failed sync. "
                 "Send a complete sync"
@@ -101,6 +103,8 @@ class Leader:
             **msgspec.structs.asdict(self._info),
             **dataclasses.asdict(scheduler.counters),
             version=self._stepper.version,
+            epoch=self._swap.epoch,
+            fingerprint=self._swap.fingerprint,
             paused=self._paused,
             asleep=self._asleep,
             has_weights=self._stepper.has_weights,

@@ -1,6 +1,6 @@
 """How a rank's memory is divided, decided before any of it is taken."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -8,11 +8,11 @@ from rollout.kernels.interface import PAGE_TOKENS, Ops
 from rollout.kernels.memory import Block, arena_bytes
 from rollout.models.config import ModelConfig
 from rollout.models.decoder import activation_widths
-from rollout.models.sharding import Shard, layout_of
+from rollout.models.sharding import Shard, layout_of, shard_of, usable_tp_sizes
 from rollout.protocol.errors import StartupError
 from rollout.protocol.options import EngineOptions
+from rollout.protocol.ranks import SLOTS
 from rollout.scheduler.scheduler import Limits
-from rollout.weights.ring import SLOTS
 from rollout.weights.store import weight_blocks
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -47,34 +47,51 @@ def _gigabytes(count: float) -> str:
     return f"{count / 1e9:.2f} GB"
 
 
-def plan_memory(options: EngineOptions, config: ModelConfig, shard: Shard, ops: Ops, free: int) -> MemoryPlan:
-    length = options.max_model_len or config.max_positions
+class Needs:
+    """The least that the largest of `ranks` ranks takes, in bytes. It comes from the config alone."""
+
+    def __init__(self, options: EngineOptions, config: ModelConfig, ops: Ops, ranks: int) -> None:
+        shard, length = shard_of(config, ranks - 1, ranks), options.max_model_len or config.max_positions
+        step_tokens = max(_STEP_TOKENS[ops.device.type], options.max_running)
+        self.limits = Limits(PAGE_TOKENS, 0, length, options.max_running, step_tokens)
+        self.weights = arena_bytes(weight_blocks(layout_of(config, shard), ops))
+        blocks = working_blocks(config, shard, ops, self.limits)
+        self.working = arena_bytes(list(blocks.values())) + SLOTS * _BUCKET_BYTES[ops.device.type]
+        self.page = arena_bytes([kv_block(config, shard, ops, 1)])
+        self.tokens = options.kv_cache_tokens or options.max_model_len or min(length, 1024)
+        self.kv = (self.tokens // PAGE_TOKENS + 2) * self.page
+        self.copies = 1 + (options.staging is True)
+        self.total = self.copies * self.weights + self.working + self.kv
+
+
+def _refusal(options: EngineOptions, config: ModelConfig, ops: Ops, needs: Needs, free: int) -> StartupError:
+    larger = (ranks for ranks in usable_tp_sizes(config) if ranks > options.tp_size)
+    fits = next((ranks for ranks in larger if Needs(options, config, ops, ranks).total <= free), None)
+    remedy = f"tp_size={fits} fits if each rank has as much" if fits else "No tp_size fits in that much a rank"
+    return StartupError(
+        f"Each rank needs {_gigabytes(needs.total)} but has {_gigabytes(free)} free on {ops.device}: "
+        f"{_gigabytes(needs.copies * needs.weights)} for {'two copies of the ' * (needs.copies > 1)}weights, "
+        f"{_gigabytes(needs.kv)} for {needs.tokens} tokens of KV and {_gigabytes(needs.working)} to work in. "
+        f"{remedy}. A narrower dtype or a smaller cache needs less"
+    )
+
+
+def plan_memory(options: EngineOptions, config: ModelConfig, ops: Ops, free: int) -> MemoryPlan:
+    """The same for every rank, given the least that any has free."""
+    needs = Needs(options, config, ops, options.tp_size)
+    length = needs.limits.max_model_len
     if length > config.max_positions:
         raise StartupError(f"max_model_len={length} is more than the model's {config.max_positions} positions")
-    if options.max_model_len and options.kv_cache_tokens and options.kv_cache_tokens < length:
+    if options.max_model_len and needs.tokens < length:
         raise StartupError(f"kv_cache_tokens={options.kv_cache_tokens} cannot hold a sample of max_model_len={length}")
+    if needs.total > free:
+        raise _refusal(options, config, ops, needs, free)
 
-    step_tokens = max(_STEP_TOKENS[ops.device.type], options.max_running)
-    bucket_bytes = _BUCKET_BYTES[ops.device.type]
-    weights = arena_bytes(weight_blocks(layout_of(config, shard), ops))
-    blocks = working_blocks(config, shard, ops, Limits(PAGE_TOKENS, 0, length, options.max_running, step_tokens))
-    working = arena_bytes(list(blocks.values())) + SLOTS * bucket_bytes
-    page_bytes = arena_bytes([kv_block(config, shard, ops, 1)])
-
-    least_tokens = options.kv_cache_tokens or options.max_model_len or min(length, 1024)
-    least_kv = (least_tokens // PAGE_TOKENS + 2) * page_bytes
-    second_copy_fits = 2 * weights <= min(_STAGING_SHARE * free, free - working - least_kv)
+    second_copy_fits = 2 * needs.weights <= min(_STAGING_SHARE * free, free - needs.working - needs.kv)
     staging = second_copy_fits if options.staging == "auto" else options.staging
-    spare = free - weights * (1 + staging) - working
-    if spare < least_kv:
-        copies = "two copies of the weights" if staging else "weights"
-        raise StartupError(
-            f"Each rank needs {_gigabytes(free - spare + least_kv)} but has {_gigabytes(free)} free on {ops.device}: "
-            f"{_gigabytes(weights * (1 + staging))} for {copies}, {_gigabytes(least_kv)} for {least_tokens} tokens of "
-            f"KV and {_gigabytes(working)} to work in. Use more ranks, a narrower dtype or a smaller cache"
-        )
-    by_default = min(int(_KV_SHARE * spare) // page_bytes * PAGE_TOKENS, options.max_running * length)
-    tokens = options.kv_cache_tokens or max(least_tokens, by_default)
+    spare = free - needs.weights * (1 + staging) - needs.working
+    by_default = min(int(_KV_SHARE * spare) // needs.page * PAGE_TOKENS, options.max_running * length)
+    tokens = options.kv_cache_tokens or max(needs.tokens, by_default)
     pages = -(-tokens // PAGE_TOKENS) + 1  # one more, so that the longest sample can still copy a page
-    limits = Limits(PAGE_TOKENS, pages, min(length, tokens), options.max_running, step_tokens)
-    return MemoryPlan(limits, staging, bucket_bytes)
+    limits = replace(needs.limits, pages=pages, max_model_len=min(length, tokens))
+    return MemoryPlan(limits, staging, _BUCKET_BYTES[ops.device.type])

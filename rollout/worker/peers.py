@@ -1,20 +1,36 @@
 """Collectives between the ranks of one engine."""
 
+import os
+
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rollout.kernels.interface import RowCount
-from rollout.weights.groups import join_group
+from rollout.protocol.ranks import RankSettings
+from rollout.weights.groups import NEVER, join_group, open_store
 
-_NEVER = 7 * 24 * 3600.0  # the front watches the ranks, and can tell a slow one from a stuck one
+
+def _bind_nccl(address: str) -> None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
 
 class RankGroup:
-    def __init__(self, folder: str, rank: int, size: int, device: torch.device, deterministic: bool) -> None:
+    """It has no deadline of its own: the front watches the ranks, and can tell a slow one from a stuck one."""
+
+    def __init__(self, settings: RankSettings, device: torch.device) -> None:
+        rank, size, address = settings.rank, settings.options.tp_size, settings.post.interface or "127.0.0.1"
         self._size, self._device = size, device
-        self._sums_in_order = deterministic or device.type == "cpu"
-        self._group = join_group(dist.FileStore(f"{folder}/store", size), rank, size, device, "127.0.0.1", _NEVER)
+        self._sums_in_order = settings.options.deterministic or device.type == "cpu"
+        if where := settings.store:
+            _bind_nccl(address)
+            store = open_store(where.host, where.port, NEVER, listener_fd=None if rank else where.fd)
+        else:
+            store = dist.FileStore(f"{settings.post.folder}/store", size)
+        self._group = join_group(store, rank, size, device, address, NEVER)
 
     def _gather(self, part: Tensor) -> list[Tensor]:
         parts = [torch.empty(part.shape, dtype=part.dtype, device=part.device) for _ in range(self._size)]

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import sys
 import threading
 import time
 import traceback
@@ -14,15 +15,17 @@ import msgspec
 import zmq
 
 from rollout.protocol.errors import Failure, RolloutError
-from rollout.protocol.ranks import HEARTBEAT_SECONDS, Fatal, FrontMessage, Heartbeat, RankSettings, Reply, open_socket
+from rollout.protocol.ranks import HEARTBEAT_SECONDS, Fatal, FrontMessage, Heartbeat, RankSettings, Reply
+
+_STACK_FRAMES = 8
 
 
 class Pulse:
     def __init__(self, settings: RankSettings) -> None:
         self._settings = settings
-        self._socket = open_socket(zmq.Context.instance(), settings.sockets, "front", inbox=False)
+        self._socket = settings.post.outbox(zmq.Context.instance(), settings.front)
         self._sending = threading.Lock()
-        self._activities: dict[str, Callable[[], int]] = {}
+        self._activities: dict[str, tuple[int, Callable[[], int]]] = {}  # a thread, and its progress
         self._serials = itertools.count()
         threading.Thread(target=self._beat, name="rollout-pulse", daemon=True).start()
 
@@ -38,7 +41,8 @@ class Pulse:
     def doing(self, activity: str, progress: Callable[[], int] = int, patient: bool = False) -> Iterator[None]:
         """The front ends the engine if `progress` stands still for too long. Patient work need only stay alive."""
         serial = next(self._serials)
-        self._activities[activity] = (lambda: next(self._serials)) if patient else lambda: hash((serial, progress()))
+        measure = (lambda: next(self._serials)) if patient else lambda: hash((serial, progress()))
+        self._activities[activity] = (threading.get_ident(), measure)
         try:
             yield
         finally:
@@ -56,9 +60,18 @@ class Pulse:
             threading.Event().wait()
 
     def _beat(self) -> None:
+        last: dict[str, int] = {}
         while os.getppid() == self._settings.parent_pid:
-            activities = {name: progress() for name, progress in self._activities.copy().items()}
-            self.send(Heartbeat(self._settings.rank, activities))
+            activities = self._activities.copy()
+            now = {name: progress() for name, (_, progress) in activities.items()}
+            still = [thread for name, (thread, _) in activities.items() if last.get(name) == now[name]]
+            self.send(Heartbeat(self._settings.rank, now, _stack(still[0]) if still else []))
+            last = now
             time.sleep(HEARTBEAT_SECONDS)
-        shutil.rmtree(self._settings.sockets, ignore_errors=True)
+        shutil.rmtree(self._settings.post.folder, ignore_errors=True)
         os._exit(1)
+
+
+def _stack(thread: int) -> list[str]:
+    frames = itertools.islice(traceback.walk_stack(sys._current_frames().get(thread)), _STACK_FRAMES)
+    return [f"{os.path.basename(frame.f_code.co_filename)}:{line} {frame.f_code.co_name}" for frame, line in frames]

@@ -11,22 +11,26 @@ import msgspec
 import torch
 import zmq.asyncio
 
-from rollout.protocol.commands import Ring
+from rollout.protocol.commands import HostRing, Ring
 from rollout.protocol.errors import SyncError
+from rollout.protocol.post import address_of
 from rollout.protocol.ranks import (
+    SLOTS,
     Connect,
     Drop,
     Finish,
+    OpenedFolder,
+    OpenFolder,
     Put,
+    Randomise,
     RankSettings,
     Read,
     Received,
     ReceiverMessage,
-    open_socket,
 )
 from rollout.weights.broadcast import BroadcastGroup, join_trainer
-from rollout.weights.checkpoint import Checkpoint
-from rollout.weights.ring import SLOTS, OwnedRing
+from rollout.weights.checkpoint import Checkpoint, Reader, load_random
+from rollout.weights.ring import OwnedRing, map_ring
 from rollout.weights.store import Transaction, WeightStore
 from rollout.worker.pulse import Pulse
 
@@ -38,6 +42,10 @@ class Receiver:
         self._settings, self._store, self._device, self._pulse = settings, store, device, pulse
         self._bucket_bytes = bucket_bytes
         self._link: OwnedRing | BroadcastGroup | None = None
+        self._reader: Reader | None = None
+        self._disk_rings: dict[str, torch.Tensor] = {}
+        self._inbox = settings.post.inbox(zmq.asyncio.Context(), f"weights-{settings.rank}")
+        self.address = address_of(self._inbox)
         self._tasks: set[asyncio.Task[None]] = set()
         # One thread, so that pieces are written in order.
         self._writer = ThreadPoolExecutor(1, "rollout-writer", self._take_own_stream)
@@ -50,11 +58,9 @@ class Receiver:
 
     async def _serve(self) -> None:
         with self._pulse.fatal_errors():
-            name = f"weights-{self._settings.rank}"
-            inbox = open_socket(zmq.asyncio.Context(), self._settings.sockets, name, inbox=True)
             decoder = msgspec.msgpack.Decoder(ReceiverMessage)
             while True:
-                header, *data = await inbox.recv_multipart(copy=False)
+                header, *data = await self._inbox.recv_multipart(copy=False)
                 message = decoder.decode(header.buffer)
                 if isinstance(message, Drop):
                     await self._drop()
@@ -64,7 +70,7 @@ class Receiver:
                     self._tasks.add(task)
                     task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, message: Connect | Put | Read | Finish, data: list[zmq.Frame]) -> None:
+    async def _answer(self, message: ReceiverMessage, data: list[zmq.Frame]) -> None:
         result: Any = SyncError("The sync was aborted")
         try:
             match message:
@@ -73,10 +79,18 @@ class Receiver:
                 case Put():
                     await self._put(message, data)
                     result = None
+                case OpenFolder():
+                    result = await self._open_folder(Path(message.folder or self._settings.folder))
                 case Read():
-                    await self._read(Path(message.folder))
+                    assert self._reader
+                    result = await asyncio.to_thread(self._reader.read, message.bucket)
+                case Randomise():
+                    chunks = await self._write(lambda transaction: load_random(transaction, self._device))
+                    while await self._write(lambda _: next(chunks, "end")) is None:
+                        pass
                     result = None
                 case Finish():
+                    self._close_folder()
                     result = await self._write(lambda sync: Received(sync.finish(message.partial), sync.bytes))
         except Exception as error:
             result = error
@@ -103,9 +117,7 @@ class Receiver:
             self._link = OwnedRing(self._bucket_bytes, self._device)
             return self._link.address
         rank, options = self._settings.rank, self._settings.options
-        self._link = join_trainer(
-            message.rendezvous, rank, options.tp_size, self._device, self._bucket_bytes, options.timeout
-        )
+        self._link = join_trainer(message.rendezvous, rank, self._device, self._bucket_bytes, options.timeout)
         await asyncio.wrap_future(self._link.joined)
         return None
 
@@ -113,6 +125,8 @@ class Receiver:
         link = self._link
         if message.transport == "http":
             bucket = torch.frombuffer(data[0].buffer, dtype=torch.uint8)
+        elif message.ring:
+            bucket = self._disk_ring(message.ring)[message.slot, : message.size]
         elif not link or isinstance(link, OwnedRing) != (message.transport == "ipc"):
             raise SyncError(f"No {message.transport} link is connected")
         elif message.slot >= SLOTS or message.size > self._bucket_bytes:
@@ -121,12 +135,23 @@ class Receiver:
             bucket = link.buckets[message.slot, : message.size]
             if isinstance(link, BroadcastGroup):
                 await asyncio.wrap_future(link.transfer(message.slot, message.size))
-        await self._write(lambda transaction: transaction.write_bucket(message.pieces, bucket))
+        await self._write(lambda sync: sync.write_bucket(message.pieces, bucket, sliced=message.transport == "ipc"))
 
-    async def _read(self, folder: Path) -> None:
-        chunks = await self._write(lambda transaction: Checkpoint(folder).load(transaction))
-        while await self._write(lambda _: next(chunks, "end")) is None:
-            pass
+    async def _open_folder(self, folder: Path) -> OpenedFolder:
+        checkpoint = await asyncio.to_thread(Checkpoint, folder)
+        checkpoint.check(self._store.schema)
+        self._reader = Reader(checkpoint)
+        return OpenedFolder(self._reader.ring, self._reader.buckets)
+
+    def _disk_ring(self, ring: HostRing) -> torch.Tensor:
+        if ring.name not in self._disk_rings:
+            self._disk_rings[ring.name] = map_ring(ring)
+        return self._disk_rings[ring.name]
+
+    def _close_folder(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader, self._disk_rings = None, {}
 
     async def _drop(self) -> None:
         await asyncio.sleep(0)  # a task that is cancelled before it starts would never answer
@@ -134,6 +159,7 @@ class Receiver:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.wrap_future(self._writer.submit(int))
+        self._close_folder()
         self._close_link()  # a trainer that wakes up late can then reach only memory that nobody reads
 
     def _close_link(self) -> None:

@@ -103,8 +103,8 @@ class Runner:
                 self._asleep = False
                 for arena in (store.live.arena, self._arena, *([store.staged.arena] if store.staged else [])):
                     arena.restore()
-            case "open_staged" | "open_in_place":
-                store.open(staged=change.action == "open_staged")
+            case "open_first" | "open_staged" | "open_in_place":
+                store.open(staged=change.action == "open_staged", may_round=change.action == "open_first")
             case "commit":
                 store.commit()
                 self.has_weights = True

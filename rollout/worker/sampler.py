@@ -25,10 +25,6 @@ def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
-def _wants_mask(params: SamplingParams) -> bool:
-    return params.return_sampling_mask and params.filters
-
-
 def _to_host(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True, copy=True)
 
@@ -39,7 +35,7 @@ class Results:
     def __init__(self, draws: np.ndarray, detailed: dict[int, SamplingParams]) -> None:
         self.draws = draws
         self._ranked = {output: params.top_logprobs for output, params in detailed.items() if params.top_logprobs}
-        self._masked = [output for output, params in detailed.items() if _wants_mask(params)]
+        self._masked = [output for output, params in detailed.items() if params.returns_mask]
 
     def copy_out(self, tokens: Tensor, logprobs: Tensor, distributions: Tensor) -> None:
         """In stream order, with no wait."""
@@ -80,7 +76,7 @@ class Sampler:
             slot, params = seat.slot, seat.params
             self._params[slot], self._seeds[slot] = params, seat.seed % 2**64
             filters = (params.temperature, params.top_k, params.top_p, params.min_p, params.repetition_penalty)
-            self._settings[slot, : Draw.UNIFORM] = (*filters, bool(params.top_logprobs or _wants_mask(params)), slot)
+            self._settings[slot, : Draw.UNIFORM] = (*filters, bool(params.top_logprobs or params.returns_mask), slot)
         draws = self._settings[slots]
         draws[:, Draw.UNIFORM], draws[:, Draw.FORCED] = uniforms(self._seeds[slots], positions), step.forced
         if max(step.forced, default=-1) >= 0:

@@ -1,5 +1,6 @@
 """A sync as the step loop sees it: when generation stops, and what becomes of the samples in flight."""
 
+import hashlib
 import time
 from collections.abc import Callable
 
@@ -22,6 +23,16 @@ class Swap:
         self._interrupted: dict[int, int] = {}  # sample id, and its length at the commit
         self._next_token_due = 0.0
         self._halts = 0
+        self.epoch = 0
+        self._checksums: dict[str, int] = {}
+        self._fingerprint: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Worked out when asked for, to keep it out of the stall."""
+        if self._fingerprint is None:
+            self._fingerprint = hashlib.sha256(repr(sorted(self._checksums.items())).encode()).hexdigest()[:16]
+        return self._fingerprint
 
     @property
     def halts_generation(self) -> bool:
@@ -39,7 +50,7 @@ class Swap:
         self.open, self._staged = message, self._can_stage and self._stepper.has_weights
 
         def start() -> None:
-            self._stepper.change("open_staged" if self._staged else "open_in_place")
+            self._stepper.change("open_first" if message.first else "open_staged" if self._staged else "open_in_place")
             self._in_place = not self._staged
             self._pulse.reply(message.call)
 
@@ -54,6 +65,9 @@ class Swap:
             scheduler, keep = self._scheduler, self.open.in_flight == "keep"
             self._stepper.change("commit")
             self._stepper.version = self._stepper.version + 1 if message.version is None else message.version
+            # The clock, so that epochs go on rising when a whole pool of replicas is started again.
+            self.epoch = max(self.epoch + 1, time.time_ns() // 1000) if message.epoch is None else message.epoch
+            self._checksums, self._fingerprint = self._checksums | message.checksums, None
             self._interrupted = {s.id: len(s.tokens) for s in scheduler.running.values() if s.has_output or not keep}
             self._next_token_due = self._stepper.last_step_end + self._stepper.usual_step_seconds
             scheduler.forget_cache() if keep else scheduler.drop_kv()
@@ -97,11 +111,11 @@ class Swap:
     def _report_once_resumed(self, call: int, stopped: bool) -> None:
         """The next sync cannot begin before this reply, so samples advance however fast syncs come."""
         scheduler, stalled = self._scheduler, bool(self._interrupted) and not stopped
+        queued = {} if scheduler.out_of_room else scheduler.waiting  # a wait for pages is not the sync's doing
         self._interrupted = {
             sample_id: length
             for sample_id, length in self._interrupted.items()
-            if (sample := scheduler.running.get(sample_id) or scheduler.waiting.get(sample_id))
-            and len(sample.tokens) == length
+            if (sample := scheduler.running.get(sample_id) or queued.get(sample_id)) and len(sample.tokens) == length
         }
         if stopped or not self._interrupted:
             stall = max(0.0, time.perf_counter() - self._next_token_due) if stalled else 0.0

@@ -4,7 +4,6 @@ import msgspec
 import zmq
 
 from rollout.protocol.plan import Change, Collect, Drawn, Plan, Step
-from rollout.protocol.ranks import RankSettings, open_socket
 from rollout.worker.pulse import Pulse
 from rollout.worker.runner import Runner
 
@@ -25,12 +24,8 @@ def _carry_out(plan: Plan, runner: Runner, pulse: Pulse) -> Drawn | None:
 class Team:
     """All ranks, as rank 0 sees them."""
 
-    def __init__(self, settings: RankSettings, runner: Runner, pulse: Pulse) -> None:
-        self._runner, self._pulse = runner, pulse
-        self._followers = [
-            open_socket(zmq.Context.instance(), settings.sockets, f"loop-{rank}", inbox=False)
-            for rank in range(1, settings.options.tp_size)
-        ]
+    def __init__(self, followers: list[zmq.Socket], runner: Runner, pulse: Pulse) -> None:
+        self._followers, self._runner, self._pulse = followers, runner, pulse
 
     @property
     def has_weights(self) -> bool:

@@ -92,8 +92,14 @@ def rotate_and_store(
             for i in range(size):
                 stored[i * PAGE_TOKENS + offset] = key[i]
             value, target = key + kv_heads * size, stored + (size * PAGE_TOKENS + offset * value_stride)
+            poison = splat(0)
             for i in range(0, size, LANES):
-                store(target + i, size - i, load(value + i, size - i))
+                poison = poison + load(value + i, size - i) * 0
+            is_finite = lane_sum(poison) == 0
+            for i in range(0, size, LANES):
+                store(target + i, size - i, load(value + i, size - i) if is_finite else splat(0))
+            if not is_finite:
+                stored[offset] = math.nan
 
 
 @helper

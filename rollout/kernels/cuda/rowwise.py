@@ -131,4 +131,7 @@ def rotate_and_store(
         _rotate(key, stored, key_norm, eps, angles, KV_HEADS, KV_BLOCK, HALF, HALF_BLOCK)
         columns = tl.arange(0, KV_BLOCK * 2 * HALF_BLOCK)
         values = tl.load(key + width + columns, mask=columns < width)
-        tl.store(stored + PAGE * width + columns, values, mask=columns < width)
+        spoiled = (columns < width) & ~(tl.abs(values.to(tl.float32)) < float("inf"))
+        tl.store(stored + PAGE * width + columns, tl.where(spoiled, 0.0, values), mask=columns < width)
+        tl.debug_barrier()
+        tl.store(stored + columns, float("nan"), mask=spoiled)

@@ -1,0 +1,110 @@
+"""From a `Generate` to checked groups of samples, each with its token ids and seed."""
+
+import asyncio
+import secrets
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rollout.engine.text import Text
+from rollout.protocol.commands import Generate, Group, Prompt
+from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.params import SamplingParams, checked_number, sample_seed
+from rollout.protocol.results import Sample
+
+MAX_SAMPLES = 1_000_000  # in one call
+
+
+class Order(NamedTuple):
+    """One prompt's samples. Only the first has the prompt, and only those without a `finish_reason` are to run."""
+
+    samples: list[Sample]
+    params: SamplingParams
+
+
+def _is_text(prompt: Prompt) -> bool:
+    return isinstance(prompt, str) or (isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict))
+
+
+class Intake:
+    def __init__(self, vocab_size: int, text: Text | None) -> None:
+        self._vocab_size, self._text = vocab_size, text
+
+    async def orders(self, command: Generate) -> list[Order]:
+        is_slow = len(command.prompts) > 64 or any(map(_is_text, command.prompts))
+        return await asyncio.to_thread(self._orders, command) if is_slow else self._orders(command)
+
+    def _orders(self, command: Generate) -> list[Order]:
+        prompts, orders, ids = command.prompts, [], []
+        for index, (prompt, params, request_id) in enumerate(zip(prompts, *self._checked(command), strict=True)):
+            if isinstance(prompt, Group):
+                samples = self._resumed(index, prompt.samples, params, request_id)
+            else:
+                if not index or prompt != prompts[index - 1]:  # trainers repeat a prompt for each of its samples
+                    ids = self._prompt_ids(index, prompt)
+                seed_index = 0 if isinstance(command.params, list) else index
+                seeds = (sample_seed(params.seed, seed_index, sibling) for sibling in range(params.n))
+                samples = [
+                    Sample(request_id=request_id, prompt_index=index, prompt_ids=[] if sibling else ids, seed=seed)
+                    for sibling, seed in enumerate(seeds)
+                ]
+            for sample in samples:
+                if params.top_logprobs and sample.top_logprobs is None:
+                    sample.top_logprobs = []
+                if params.returns_mask and sample.sampling_mask is None:
+                    sample.sampling_mask = []
+            orders.append(Order(samples, params))
+        return orders
+
+    def _checked(self, command: Generate) -> tuple[list[SamplingParams], list[str]]:
+        count, params, ids = len(command.prompts), command.params, command.request_ids
+        params = params if isinstance(params, list) else [params] * count
+        ids = [secrets.token_hex(8) for _ in range(count)] if ids is None else ids
+        for name, given in (("params", params), ("request_ids", ids)):
+            if len(given) != count:
+                raise InvalidRequest(f"{name} has {len(given)} entries for {count} prompts")
+        if sum(each.n for each in params) > MAX_SAMPLES:
+            raise InvalidRequest(f"One call may ask for at most {MAX_SAMPLES} samples (prompts × n)")
+        for each in set(params):
+            if each.stop:
+                self._require_text("stop")
+            self._check_ids("stop_token_ids", each.stop_token_ids)
+        return params, ids
+
+    def _prompt_ids(self, index: int, prompt: Any) -> list[int]:
+        ids = self._require_text(f"prompts[{index}]").encode(index, prompt) if prompt and _is_text(prompt) else prompt
+        if not ids:
+            raise InvalidRequest(f"prompts[{index}] is empty")
+        self._check_ids(f"prompts[{index}]", ids)
+        return list(ids)
+
+    def _resumed(self, index: int, earlier: list[Sample], params: SamplingParams, request_id: str) -> list[Sample]:
+        ids, samples = self._prompt_ids(index, earlier[0].prompt_ids), []
+        for sample in earlier:
+            if sample.prompt_ids and sample.prompt_ids != ids:
+                raise InvalidRequest(f"prompts[{index}] has samples of different prompts")
+            self._check_ids(f"The token_ids in prompts[{index}]", sample.token_ids)
+            checked_number(f"The seed in prompts[{index}]", sample.seed, int, -(2**63), 2**64 - 1)
+            goes_on, length = sample.finish_reason in (None, "abort"), len(sample.token_ids)
+            details = [(sample.top_logprobs, params.top_logprobs), (sample.sampling_mask, params.returns_mask)]
+            if {len(sample.logprobs), len(sample.weight_versions)} != {length} or (
+                goes_on and any(len(values or ()) != length * bool(wanted) for values, wanted in details)
+            ):
+                raise InvalidRequest(
+                    f"prompts[{index}] has a sample whose lists do not match its tokens. Resume samples unchanged, "
+                    "with the top_logprobs and return_sampling_mask that they began with"
+                )
+            fields = {"request_id": request_id, "prompt_index": index, "prompt_ids": [] if samples else ids}
+            samples.append(msgspec.structs.replace(sample.copy(), **fields))
+            if goes_on:
+                samples[-1].finish_reason = None
+        return samples
+
+    def _check_ids(self, what: str, ids: Any) -> None:
+        if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self._vocab_size):
+            raise InvalidRequest(f"{what} must be token ids from 0 to {self._vocab_size - 1}")
+
+    def _require_text(self, what: str) -> Text:
+        if not self._text:
+            raise InvalidRequest(f"{what} needs a tokenizer, and the model has none. Set the `tokenizer` option")
+        return self._text

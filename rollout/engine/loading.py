@@ -1,0 +1,48 @@
+"""A checkpoint's way into the ranks: one rank on each host reads it once, in order, and all take their slices."""
+
+import asyncio
+import sys
+from collections import deque
+from typing import Any
+
+from tqdm import tqdm
+
+from rollout.engine.ranks import Ranks
+from rollout.protocol.errors import SyncError
+from rollout.protocol.ranks import SLOTS, OpenedFolder, OpenFolder, Put, Read
+
+
+async def load_checkpoint(ranks: Ranks, folder: str | None) -> None:
+    """Fills the open sync from a folder that every host has, by default the model's own."""
+    hosts: dict[str, list[int]] = {}
+    for ready in ranks.ready:
+        hosts.setdefault(ready.host, []).append(ready.rank)
+    timeout = ranks.ready[0].info.timeout
+
+    async def from_disk(reader: int, message: OpenFolder | Read, reply: Any = None) -> Any:
+        try:
+            return await asyncio.wait_for(ranks.ask_receiver(reader, message, reply), timeout)
+        except TimeoutError:
+            raise SyncError(f"Rank {reader}'s disk has not answered for {timeout:g} s") from None
+
+    async def load_host(members: list[int], opened: OpenedFolder) -> None:
+        writing: deque[asyncio.Future[Any]] = deque()
+        for number, (pieces, size) in enumerate(opened.buckets):
+            if len(writing) == SLOTS:
+                await writing.popleft()
+            await from_disk(members[0], Read(number))
+            put = Put(pieces, "disk", number % SLOTS, size, opened.ring)
+            writing.append(asyncio.gather(*(ranks.ask_receiver(rank, put) for rank in members)))
+            writing[-1].add_done_callback(lambda done: done.cancelled() or done.exception())
+            bar.update(size / len(hosts))
+        await asyncio.gather(*writing)
+
+    folders = await asyncio.gather(*(from_disk(each[0], OpenFolder(folder), OpenedFolder) for each in hosts.values()))
+    total, interval = sum(size for _, size in folders[0].buckets), 0.2 if sys.stderr.isatty() else 5
+    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, delay=2, mininterval=interval) as bar:
+        loads = [asyncio.create_task(load_host(*host)) for host in zip(hosts.values(), folders, strict=True)]
+        try:
+            await asyncio.gather(*loads)
+        finally:
+            for load in loads:
+                load.cancel()

@@ -1,0 +1,204 @@
+"""Hands groups to replicas as they have room, and again elsewhere if their replica is lost."""
+
+import asyncio
+import contextlib
+from collections import Counter, OrderedDict
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from rollout.protocol.commands import Generate, Group, Progress, Started
+from rollout.protocol.errors import EngineUnavailable, RolloutError
+from rollout.protocol.params import SamplingParams
+from rollout.protocol.results import Sample, SampleDelta
+from rollout.replicas.roster import Replica, Roster
+
+_ATTEMPTS = 3  # so that a request that kills its replica does not go on to kill them all
+_FULL_CACHE = 0.9
+
+
+@dataclass(eq=False)
+class _Job:
+    command: Generate
+    samples: list[Sample]  # as far as the caller has them
+    unfinished: set[int]
+    outbox: list[SampleDelta] = field(default_factory=list)
+    error: RolloutError | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def fail(self, error: RolloutError) -> None:
+        self.error = self.error or error
+        self.changed.set()
+
+
+@dataclass(eq=False)
+class _Request:
+    job: _Job
+    prompt_ids: list[int]
+    family: int  # equal for equal prompts
+    params: SamplingParams
+    indices: list[int]  # of its unfinished samples
+    attempts: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.job.samples[self.indices[0]].request_id
+
+    def group(self) -> Group:
+        first, *others = (self.job.samples[index] for index in self.indices)
+        return Group([msgspec.structs.replace(first, prompt_ids=self.prompt_ids), *others])
+
+
+def _has_room(replica: Replica) -> bool:
+    status = replica.status
+    assert status
+    is_starved = status.waiting and status.kv_tokens_used > _FULL_CACHE * status.kv_cache_tokens
+    return replica.load < (max(status.running, 1) if is_starved else status.max_running)
+
+
+class Dispatcher:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._queue: OrderedDict[int, list[_Request]] = OrderedDict()  # by family
+        self._homes: dict[int, Replica] = {}  # of the families that are running
+        self._running: Counter[int] = Counter()
+        self._on_the_way: set[asyncio.Future[None]] = set()
+
+    @property
+    def waiting(self) -> int:
+        return sum(len(request.indices) for requests in self._queue.values() for request in requests)
+
+    async def run(self, command: Generate, started: Started) -> AsyncGenerator[Started | Progress]:
+        """`started` is what a replica has prepared."""
+        job = _Job(command, [sample.copy() for sample in started.samples], set(range(len(started.samples))))
+        requests: dict[int, _Request] = {}
+        for index, sample in enumerate(job.samples):
+            if (number := sample.prompt_index) not in requests:
+                params = command.params[number] if isinstance(command.params, list) else command.params
+                requests[number] = _Request(job, sample.prompt_ids, hash(tuple(sample.prompt_ids)), params, [])
+            requests[number].indices.append(index)
+        try:
+            self._enqueue(list(requests.values()))
+            yield started
+            while job.unfinished or job.outbox:
+                if job.outbox:
+                    deltas, job.outbox = job.outbox, []
+                    yield Progress(deltas)
+                elif job.error:
+                    raise job.error
+                else:
+                    job.changed.clear()
+                    await job.changed.wait()
+        finally:
+            for family in {request.family for request in requests.values()} & self._queue.keys():
+                self._queue[family] = [request for request in self._queue[family] if request.job is not job]
+                if not self._queue[family]:
+                    del self._queue[family]
+            for task in job.tasks if job.unfinished else ():
+                task.cancel()
+
+    async def hand_over(self, request_ids: list[str] | None) -> None:
+        """Returns when the replicas have these requests, or all, so that what they are told next applies to them."""
+        wanted = set(request_ids or ())
+        self._place([f for f, each in self._queue.items() if request_ids is None or any(r.id in wanted for r in each)])
+        if self._on_the_way:
+            await asyncio.wait(self._on_the_way)
+
+    def _enqueue(self, requests: list[_Request], first: bool = False) -> None:
+        for request in reversed(requests) if first else requests:
+            self._queue.setdefault(request.family, []).append(request)
+            if first:
+                self._queue.move_to_end(request.family, last=False)
+        self._place([request.family for request in requests if self._homes.get(request.family) in self._roster.serving])
+
+    def dispatch(self) -> None:
+        self._place([])
+
+    def _place(self, regardless_of_room: list[int]) -> None:
+        serving, batches = self._roster.serving, dict[tuple[_Job, Replica], list[_Request]]()
+        while self._queue and not serving:
+            for request in self._queue.popitem()[1]:
+                request.job.fail(self._roster.why_none_serves())
+
+        def assign(family: int, candidates: list[Replica]) -> None:
+            home = self._homes.get(family)
+            self._homes[family] = home = home if home and home in serving else min(candidates, key=lambda r: r.load)
+            for request in self._queue.pop(family):
+                home.load += len(request.indices)
+                self._running[family] += len(request.indices)
+                batches.setdefault((request.job, home), []).append(request)
+
+        for family in regardless_of_room:
+            if family in self._queue:
+                assign(family, serving)
+        while self._queue and (with_room := list(filter(_has_room, serving))):
+            assign(next(iter(self._queue)), with_room)
+        for (job, replica), requests in batches.items():
+            self._start(job, replica, requests)
+
+    def _start(self, job: _Job, replica: Replica, requests: list[_Request]) -> None:
+        channel = replica.channel
+        assert channel and replica.status
+        command = Generate(
+            prompts=[request.group() for request in requests],
+            params=[request.params for request in requests],
+            request_ids=[request.id for request in requests],
+            stream=job.command.stream or "samples",
+            refuse_if_asleep=job.command.refuse_if_asleep,
+            least_epoch=replica.status.epoch,  # in case it has been restarted since it said so
+        )
+        indices = [index for request in requests for index in request.indices]
+        families = {index: request.family for request in requests for index in request.indices}
+        accepted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def settle() -> None:
+            if not accepted.done():
+                accepted.set_result(None)
+                self._on_the_way.discard(accepted)
+
+        def release(index: int) -> None:
+            family = families.pop(index)
+            replica.load -= 1
+            self._running[family] -= 1
+            if not self._running[family]:
+                del self._running[family], self._homes[family]
+
+        async def relay() -> None:
+            async with contextlib.aclosing(channel.generate(command)) as events:
+                async for event in events:
+                    settle()
+                    for delta in event.deltas if isinstance(event, Progress) else ():
+                        delta.index = indices[delta.index]
+                        job.samples[delta.index].add(delta)
+                        job.outbox.append(delta)
+                        if delta.finish_reason:
+                            job.unfinished.remove(delta.index)
+                            release(delta.index)
+                    job.changed.set()
+                    self.dispatch()
+
+        def finish(task: asyncio.Task[None]) -> None:
+            settle()
+            job.tasks.discard(task)
+            for index in list(families):
+                release(index)
+            if isinstance(error := None if task.cancelled() else task.exception(), EngineUnavailable):
+                self._retry(requests, replica.lost(channel, error))
+            elif error:
+                job.fail(error if isinstance(error, RolloutError) else RolloutError(repr(error)))
+            self.dispatch()
+
+        task = asyncio.create_task(relay())
+        task.add_done_callback(finish)
+        job.tasks.add(task)
+        self._on_the_way.add(accepted)
+
+    def _retry(self, requests: list[_Request], cause: EngineUnavailable) -> None:
+        for request in requests:
+            request.indices = [index for index in request.indices if index in request.job.unfinished]
+            request.attempts += 1
+            if request.indices and request.attempts == _ATTEMPTS:
+                request.job.fail(EngineUnavailable(f"A request has lost {_ATTEMPTS} replicas in a row. {cause}"))
+        self._enqueue([request for request in requests if request.indices and not request.job.error], first=True)

@@ -1,0 +1,75 @@
+"""What a caller passes as weights, as checked (name, tensor) pairs and the trainer ranks that hold them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.protocol.errors import SyncError
+from rollout.weights.crew import Crew, RankCrew
+from rollout.weights.layout import dtype_name, parse_dtype
+from rollout.weights.modules import Merged, Source, checkpoint_name, module_tensors
+from rollout.weights.shards import Sharded, from_dtensor, is_dtensor, mesh_ranks, model_ranks
+
+Weights = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Pairs = list[tuple[str, Source]] | Iterator[tuple[str, Source]]  # a list if all are known at once
+
+
+def with_ranks(weights: Weights) -> tuple[Any, list[int]]:
+    """The weights, still unread, and the ranks that must all send them. An iterator is judged by its first pair."""
+    if isinstance(weights, nn.Module):
+        return weights, model_ranks(weights)
+    pairs: Any = list(weights.items()) if isinstance(weights, Mapping) else weights
+    if not isinstance(pairs, Iterable) or isinstance(pairs, str):
+        raise SyncError(f"Weights must be a module, a mapping or (name, tensor) pairs, not {weights!r:.80}")
+    seen = pairs
+    if not isinstance(pairs, Sequence):
+        seen = list(itertools.islice(pairs := iter(pairs), 1))
+        pairs = itertools.chain(seen, pairs)
+    return pairs, mesh_ranks(pair[-1] for pair in seen if isinstance(pair, tuple | list) and pair)
+
+
+def checked_pairs(weights: Any, crew: Crew) -> Pairs:
+    """Takes what `with_ranks` returns."""
+    converted: dict[int, Sharded] = {}  # so that a tensor under two names stays one
+
+    def local(name: str, tensor: Any) -> Any:
+        if is_dtensor(tensor):
+            if tensor.device_mesh.size() > crew.size:
+                raise SyncError(f"{name} is a DTensor, so every rank must send it. Pass `group` to sync() on all")
+            sharded = from_dtensor(
+                name, tensor, crew.ranks[0] if isinstance(crew, RankCrew) else torch.distributed.get_rank()
+            )
+            tensor = converted.setdefault(id(tensor), sharded) if isinstance(pairs, Sequence) else sharded
+        values = tensor.part if isinstance(tensor, Sharded) else tensor
+        parse_dtype(name, dtype_name(values.dtype))
+        if values.is_meta or values.layout != torch.strided:
+            raise SyncError(f"{name} holds no dense values: it is a {values.layout} tensor on {values.device}")
+        return tensor
+
+    def checked(pair: Any) -> tuple[str, Source]:
+        name, tensor = pair if isinstance(pair, Sequence) and len(pair) == 2 else (None, None)
+        if not isinstance(name, str) or not isinstance(tensor, Source):
+            raise SyncError(f"Weights must be (name, torch.Tensor) pairs, not {pair!r:.80}")
+        if isinstance(tensor, Merged):
+            merged = Merged(local(name, tensor.base), tensor.updates).with_factors(lambda factor: local(name, factor))
+            return checkpoint_name(name), merged
+        return checkpoint_name(name), local(name, tensor)
+
+    pairs = module_tensors(weights) if isinstance(weights, nn.Module) else weights
+    return list(map(checked, pairs)) if isinstance(pairs, Sequence) else map(checked, pairs)
+
+
+def without_repeats(pairs: list[tuple[str, Source]], aliases: dict[str, str]) -> list[tuple[str, Source]]:
+    """Drops a tied name whose tensor is the very one that goes under the other name."""
+
+    def same(a: Any, b: Any) -> bool:
+        alike = isinstance(a, Tensor) and isinstance(b, Tensor) and (a.dtype, a.device) == (b.dtype, b.device)
+        return a is b or (alike and a.is_set_to(b))
+
+    by_name = dict(pairs)
+    return [
+        (name, tensor) for name, tensor in pairs if name not in aliases or not same(tensor, by_name.get(aliases[name]))
+    ]
