@@ -1,12 +1,17 @@
 """Runs the GPU tests and benchmarks within a time limit, carries on past failures, and prints one table.
 
-It needs no network and no model files: the models are random weights of real shapes. With --rehearse it runs on
-CPU at toy sizes, which checks this script and says nothing about speed.
+It needs no network and no model files: the models are random weights of real shapes. Wheels in .whl/ stand in for
+packages that this Python lacks. With --rehearse it runs on CPU at toy sizes, which says nothing about speed.
 """
 
 import argparse
+import importlib.metadata
+import importlib.util
 import json
+import math
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +27,25 @@ MODELS = {  # hidden size, MLP size, layers, heads, tied
 }
 LENGTHS = [(1024, 1024), (2048, 256)]
 PROMPTS = SAMPLES = 16
+NEEDED = [
+    "aiohttp",
+    "cuda",
+    "hypothesis",
+    "msgspec",
+    "numba",
+    "peft",
+    "psutil",
+    "pytest",
+    "pytest_timeout",
+    "rich",
+    "tqdm",
+    "transformers",
+    "triton",
+    "typer",
+    "uvloop",
+    "xdist",
+    "zmq",
+]
 
 
 class Bench:
@@ -84,12 +108,12 @@ class Bench:
 
     def deterministic(self):
         for name, _, rate in self.rates_of(deterministic=True):
-            cost = self.rates[name] / rate - 1
+            cost = self.rates.get(name, math.nan) / rate - 1
             yield name, f"{rate:.0f} tokens/s, {cost:+.0%} time", "+15%", cost <= 0.15
 
     def flashinfer(self):
         for name, _, rate in self.rates_of(kernels="flashinfer"):
-            yield name, f"{rate:.0f} tokens/s, {rate / self.rates[name]:.2f}x Triton", "", True
+            yield name, f"{rate:.0f} tokens/s, {rate / self.rates.get(name, math.nan):.2f}x Triton", "", True
 
     def model(self):
         import torch
@@ -108,12 +132,8 @@ class Bench:
             started = time.perf_counter()
             results = model.generate_batch(prompts, sampling, ContinuousBatchingConfig(**memory), progress_bar=False)
             rate = sum(len(result.generated_tokens) for result in results.values()) / (time.perf_counter() - started)
-            yield (
-                name,
-                f"{rate:.0f} tokens/s, ours is {self.rates[name] / rate:.1f}x",
-                "2x",
-                self.rates[name] >= 2 * rate,
-            )
+            ratio = self.rates.get(name, math.nan) / rate
+            yield name, f"{rate:.0f} tokens/s, ours is {ratio:.1f}x", "2x", ratio >= 2
 
     def sync(self):
         from rollout import SamplingParams
@@ -153,10 +173,10 @@ def run(command, seconds):
 
 
 def jobs(rehearse, folder):
-    """Name, command and the most seconds, most telling first."""
+    """Name, command and the most seconds, most telling first. The last ones run only if the others leave time."""
 
     def tests(*selection):
-        return [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection]
+        return [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *selection]
 
     def bench(job, size, seconds):
         place = os.path.join(folder, size)
@@ -179,6 +199,19 @@ def jobs(rehearse, folder):
     yield from (bench("transformers", "8B", 120), bench("flashinfer", "8B", 70))
 
 
+def borrow_wheels(folder):
+    """Unpacks the wheels of missing packages into `folder`, for this run alone."""
+    installed = {re.sub(r"[-.]", "_", each.name.lower()) for each in importlib.metadata.distributions()}
+    wheels = [w for w in sorted((ROOT / ".whl").glob("*.whl")) if w.name.partition("-")[0].lower() not in installed]
+    os.makedirs(folder)
+    for wheel in wheels:
+        shutil.unpack_archive(wheel, folder, "zip")
+    sys.path.append(folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))
+    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
+        print(f"Jobs may fail for want of {', '.join(missing)}. Put their wheels in {ROOT / '.whl'}", file=sys.stderr)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
@@ -192,6 +225,8 @@ def main():
             print("ROW", json.dumps(row), flush=True)
         return
 
+    scratch = tempfile.TemporaryDirectory()
+    borrow_wheels(os.path.join(scratch.name, "packages"))
     import torch
     from rich import print as show
     from rich.markup import escape
@@ -202,12 +237,15 @@ def main():
     title = "A rehearsal on CPU" if arguments.rehearse else torch.cuda.get_device_name()
     table = Table("Job", "What", "Figure", "Goal", "Result", title=f"{title}, torch {torch.__version__}")
     deadline, failed = time.monotonic() + arguments.seconds, False
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch as folder:
         for name, command, seconds in jobs(arguments.rehearse, folder):
             if not any(word in name for word in arguments.only):
                 continue
             seconds = min(seconds, deadline - time.monotonic())
-            if seconds < 10 or (arguments.rehearse and "flashinfer" in name):
+            if "flashinfer" in name and (arguments.rehearse or not importlib.util.find_spec("flashinfer")):
+                table.add_row(name, "", "", "", "no FlashInfer")
+                continue
+            if seconds < 10:
                 table.add_row(name, "", "", "", "not run")
                 continue
             print(f"{name}...", file=sys.stderr)

@@ -11,6 +11,7 @@ import flashinfer_stand_in
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import PROMPTS, TRITON_DEVICE, assert_serves, bits, gaps, generating, saved, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
@@ -19,11 +20,11 @@ from rollout import Engine, SamplingParams, StartupError, SyncError
 from rollout.kernels.backends import ops_for
 from rollout.kernels.cuda import attention, attention_plan, rowwise, sampling
 from rollout.kernels.interface import PAGE_TOKENS, HostBatch
+from rollout.kernels.memory import Arena
 from rollout.models.config import read_config
 from rollout.models.sharding import layout_of, shard_of
 from rollout.protocol.ranks import Request
 from rollout.scheduler.scheduler import Limits, Scheduler
-from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.store import WeightStore
 from rollout.worker.runner import Runner
 
@@ -94,12 +95,14 @@ def steps_of(folder, kernels, requests):
     config, limits = read_config(folder, trust_remote_code=False), Limits(PAGE_TOKENS, 32, 256, 4, 128)
     ops, shard = ops_for(kernels, torch.device("cpu"), torch.float32, 1, deterministic=False), shard_of(config, 0, 1)
     store = WeightStore(layout_of(config, shard), ops, may_round=True, staging=False)
-    list(Checkpoint(folder).load(store.open(staged=False)))
+    transaction = store.open(staged=False)
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        transaction.write(name, 0, tensor)
     runner, scheduler, finished = Runner(config, shard, ops, limits, store, None), Scheduler(limits), []
     for first_id, (prompt, lengths) in enumerate(requests):
         for sibling, length in enumerate(lengths):
             params = SamplingParams(max_tokens=length, top_k=5 + sibling)
-            scheduler.add(Request(10 * first_id + sibling, prompt, params, [sibling], set(), streamed=False))
+            scheduler.add(Request(10 * first_id + sibling, prompt, params, [sibling], [[]], set(), streamed=False))
     while step := scheduler.plan():
         yield runner, step
         runner.launch(step)
@@ -210,11 +213,11 @@ def test_bfloat16_is_as_close_to_float32_as_that_of_transformers(options, tmp_pa
 
 @pytest.mark.cuda
 def test_sleep_returns_gpu_memory_and_graphs_survive_it(tiny_folder, model, other):
-    with Engine(tiny_folder, kv_cache_tokens=4_000_000) as engine:
+    with Engine(tiny_folder, kv_cache_tokens=40_000_000) as engine:
         with generating(engine):
             awake = torch.cuda.mem_get_info()[0]
             engine.sleep()
-            assert torch.cuda.mem_get_info()[0] - awake > 4_000_000 * 2 * 2 * 24 * 4
+            assert torch.cuda.mem_get_info()[0] - awake > 20_000_000 * 2 * 2 * 24 * 4  # other tests share the GPU
             engine.wake()
         assert_serves(engine, model)
         torch.cuda.memory._set_allocator_settings("expandable_segments:True")
@@ -236,4 +239,36 @@ def test_nccl_broadcast_aborts_and_rejoins(tiny_folder, model, other):
             engine.update_weights(iter(list(weights.items())[:5]), transport="broadcast")
         assert_serves(engine, model)
         engine.update_weights(weights, transport="broadcast")
+        assert_serves(engine, other)
+
+
+def test_a_wake_that_does_not_fit_on_every_rank_changes_nothing():
+    class Scarce:
+        room, is_mapped = 1, False
+
+        def map(self):
+            if not Scarce.room:
+                raise torch.OutOfMemoryError
+            Scarce.room, self.is_mapped = Scarce.room - 1, True
+
+        def unmap(self):
+            Scarce.room, self.is_mapped = Scarce.room + 1, False
+
+    arenas = [Arena([((4,), torch.uint8)], torch.device("cpu")) for _ in range(2)]
+    for arena in arenas:
+        arena._memory, arena._host_copy = Scarce(), [torch.full_like(arena.bytes, 7)]
+    assert not Arena.restore(arenas, bool) and Scarce.room == 1
+    Scarce.room = 2
+    assert not Arena.restore(arenas, lambda fits_here: False) and Scarce.room == 2
+    assert Arena.restore(arenas, bool) and all(arena.tensors[0].tolist() == [7] * 4 for arena in arenas)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a GPU for each rank")
+def test_two_gpus_serve_one_model_through_sleep_and_a_sync(tiny_folder, model, other):
+    with Engine(tiny_folder, tp_size=2) as engine:
+        assert_serves(engine, model)
+        engine.sleep()
+        engine.wake()
+        assert engine.update_weights({name: t.cuda() for name, t in other.state_dict().items()}).transport == "ipc"
         assert_serves(engine, other)

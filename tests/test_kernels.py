@@ -205,11 +205,11 @@ def test_attention_splits_long_contexts(tuned, window):
 
 @each_dtype
 def test_the_self_check_passes_and_catches_a_wrong_kernel(tuned, dtype, monkeypatch):
-    assert first_wrong_kernel(tuned(dtype), Heads(4, 2, 32), 96, window=0) is None
+    assert first_wrong_kernel(tuned(dtype), Heads(4, 2, 32), 96, window=0, vocabulary=5000) is None
     broken = tuned(dtype)
     attend = broken.attend
     monkeypatch.setattr(broken, "attend", lambda *operands: attend(*operands[:4], 9, operands[5]))
-    assert first_wrong_kernel(broken, Heads(4, 2, 32), 96, window=0) == "attend"
+    assert first_wrong_kernel(broken, Heads(4, 2, 32), 96, window=0, vocabulary=5000) == "attend"
 
 
 def sample(ops, logits, seen=None, **settings):

@@ -233,7 +233,7 @@ def test_without_staging_a_sync_halts_generation_and_a_failure_refuses_it(device
             for transport, weights in (("ipc", other), ("broadcast", model), ("http", other)):
                 report = engine.update_weights(weights, transport=transport)
                 assert not report.staged and report.stall_seconds > 0
-            with pytest.raises(KeyError), engine.sync() as sync:
+            with pytest.raises(KeyError), engine.sync(transport="http") as sync:  # its buckets are small
                 sync.put(EMBEDDING, model.state_dict()[EMBEDDING])
                 with pytest.raises(InvalidState, match="never return"):
                     engine.generate(PROMPTS)

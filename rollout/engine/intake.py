@@ -79,7 +79,7 @@ class Intake:
         return list(ids)
 
     def _resumed(self, index: int, earlier: list[Sample], params: SamplingParams, request_id: str) -> list[Sample]:
-        ids, samples = self._prompt_ids(index, earlier[0].prompt_ids), []
+        ids, samples = self._prompt_ids(index, earlier[0].prompt_ids), list[Sample]()
         for sample in earlier:
             if sample.prompt_ids and sample.prompt_ids != ids:
                 raise InvalidRequest(f"prompts[{index}] has samples of different prompts")

@@ -57,7 +57,7 @@ class Syncs:
         self._current: _Sync | None = None
         self._link_id: str | None = None
         self._failures: dict[str, str] = {}
-        ranks.ended.add_done_callback(lambda _: self._current and self._release(self._current))
+        ranks.ended.add_done_callback(lambda _: self._release(self._current) if self._current else None)
 
     async def begin(self, command: SyncBegin, first: bool = False) -> SyncOpened:
         try:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,20 +61,34 @@ class Arena:
 
     def release(self, keep_contents: bool = False) -> None:
         """Gives the memory back. Kept contents wait in host memory, which on CPU is where they already are."""
-        if not keep_contents:
+        if not keep_contents and self._host_copy:
             self._host_copy = []
-        elif self.bytes.is_cpu:
+            torch._C._host_emptyCache()  # or torch would keep it pinned
+        elif keep_contents and self.bytes.is_cpu:
             return
-        elif self._memory.is_mapped:
+        elif keep_contents and self._memory.is_mapped:
             self._host_copy = [part.to("cpu", non_blocking=True) for part in self.bytes.split(_PINNED_BYTES)]
         if self._memory.is_mapped:
             self._memory.unmap()
 
-    def restore(self) -> None:
-        """Makes the tensors usable again: with their contents if those were kept, and otherwise as zeros."""
-        if not self._memory.is_mapped:
-            self._memory.map()
-            self.bytes.zero_()
-            for part, kept in zip(self.bytes.split(_PINNED_BYTES), self._host_copy, strict=False):
+    @staticmethod
+    def restore(arenas: Sequence["Arena"], all_fit: Callable[[bool], bool]) -> bool:
+        """Makes the tensors usable again, with the contents that were kept or as zeros. Returns whether they fit.
+
+        `all_fit` lets ranks agree. If any lacks the memory, nothing changes.
+        """
+        released = [arena for arena in arenas if not arena._memory.is_mapped]
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for arena in released:
+                arena._memory.map()
+        mapped = [arena for arena in released if arena._memory.is_mapped]
+        if not all_fit(mapped == released):
+            for arena in mapped:
+                arena._memory.unmap()
+            return False
+        for arena in released:
+            arena.bytes.zero_()
+            for part, kept in zip(arena.bytes.split(_PINNED_BYTES), arena._host_copy, strict=False):
                 part.copy_(kept, non_blocking=True)
-            self._host_copy = []
+            arena._host_copy = []
+        return True

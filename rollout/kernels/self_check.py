@@ -10,11 +10,13 @@ from torch import Tensor
 from rollout.kernels.interface import PAGE_TOKENS, TALLY_FIELDS, Batch, Draw, Heads, HostBatch, Ops, RowCount, Weight
 from rollout.kernels.reference import ReferenceOps
 
-_ROWS, _VOCABULARY, _CONTEXT = 11, 80, 3 * PAGE_TOKENS
+_ROWS, _DRAWS, _VOCABULARY, _CONTEXT = 11, 3, 80, 3 * PAGE_TOKENS
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of the largest value
 
 
-def _results(ops: Ops, heads: Heads, width: int, window: int) -> Iterator[tuple[str, Tensor]]:
+def _results(
+    ops: Ops, heads: Heads, width: int, window: int, vocabulary: int, for_gpu: bool
+) -> Iterator[tuple[str, Tensor]]:
     generator, device, rows = torch.Generator().manual_seed(0), ops.device, RowCount(ops.device, _ROWS)
     tally = torch.zeros(TALLY_FIELDS, dtype=torch.int64, device=device)
 
@@ -32,7 +34,7 @@ def _results(ops: Ops, heads: Heads, width: int, window: int) -> Iterator[tuple[
 
     table, scale, norms = weight(_VOCABULARY, width), weight(width), (weight(heads.size), weight(heads.size))
     yield "checked copy", tally.view(torch.uint8)
-    batch = Batch.empty(device, _CONTEXT, samples=2, pages=_CONTEXT // PAGE_TOKENS)
+    batch = Batch.empty(device, _CONTEXT, samples=4, pages=_CONTEXT // PAGE_TOKENS)
     batch.tokens.copy_(torch.arange(_CONTEXT) * 7 % _VOCABULARY)
     batch.rows.set(_ROWS)
     x, y, z = buffer(width), buffer(width), buffer(width)
@@ -41,6 +43,9 @@ def _results(ops: Ops, heads: Heads, width: int, window: int) -> Iterator[tuple[
     for dtype in (ops.activation_dtype, torch.float32):
         ops.linear(rows, x, table, weight(_VOCABULARY), logits := buffer(_VOCABULARY, dtype=dtype))
         yield "linear", logits
+    if for_gpu:  # where many outputs take a larger tile
+        ops.linear(rows, buffer(64), weight(8256, 64), None, logits := buffer(8256, dtype=torch.float32))
+        yield "linear", logits
     ops.add_rms_norm(rows, x, y, scale, 1e-6, z)
     yield "add_rms_norm", z
     ops.take_rows(rows, x, batch.tokens % _ROWS, z)
@@ -48,34 +53,44 @@ def _results(ops: Ops, heads: Heads, width: int, window: int) -> Iterator[tuple[
     ops.silu_gate(rows, buffer(2 * width), z)
     yield "silu_gate", z
 
-    # A prefill, then two samples that decode behind a shared prefix.
-    page_table, cos_sin = np.array([[2, 0, 1], [2, 0, 3]], np.int32), random(_CONTEXT, heads.size)
-    cache = torch.zeros(4, ops.page_values(heads), dtype=ops.activation_dtype, device=device)
+    page_table = np.array([[2, 0, 1], [2, 0, 3], [2, 0, 4], [5, 0, 0]], np.int32)
+    cache = torch.zeros(6, ops.page_values(heads), dtype=ops.activation_dtype, device=device)
     batch.page_table.copy_(torch.from_numpy(page_table))
-    for positions, slots in ((range(70), [0] * 70), ([70, 64], [0, 1])):
+    qkv, out = (buffer(count * heads.size, _CONTEXT) for count in (heads.query + 2 * heads.kv, heads.query))
+    cos_sin = random(_CONTEXT, heads.size)
+
+    def attention() -> None:
+        ops.rotate_and_store(batch, heads, qkv, norms, 1e-6, cos_sin, cache)
+        ops.attend(batch, heads, qkv, cache, window, out)
+
+    recorded = ops.record(attention, batch, heads)
+    # A prefill, samples that decode behind a shared prefix, and a decode that is padded to the size of a graph.
+    for positions, slots in ((range(70), [0] * 70), ([70, 64, 64], [0, 1, 2]), ([71, 0, 65], [0, 3, 1])):
         host = HostBatch(np.array(positions, np.int32), np.array(slots, np.int32), page_table)
         batch.load(host)
         ops.plan(batch, heads, host)
-        qkv, out = (buffer(count * heads.size, len(slots)) for count in (heads.query + 2 * heads.kv, heads.query))
-        ops.rotate_and_store(batch, heads, qkv, norms, 1e-6, cos_sin, cache)
-        yield "rotate_and_store", qkv[:, : heads.query * heads.size]
-        ops.attend(batch, heads, qkv, cache, window, out)
-        yield "attend", out
+        qkv[: len(slots)] = random(len(slots), qkv.shape[1])
+        recorded()
+        yield "rotate_and_store", qkv[: len(slots), : heads.query * heads.size]
+        yield "attend", out[: len(slots)]
 
     settings = {Draw.TEMPERATURE: 0.5, Draw.TOP_K: 30, Draw.TOP_P: 0.9, Draw.PENALTY: 1, Draw.FORCED: -1}
-    draws = torch.tensor([[settings.get(column, 0) for column in Draw]] * _ROWS, dtype=torch.float64)
-    draws[:, Draw.UNIFORM] = torch.arange(_ROWS) * math.e % 1
-    seen = torch.zeros(1, _VOCABULARY, dtype=torch.uint8, device=device)
-    tokens, logprobs = batch.tokens[:_ROWS], torch.zeros(_ROWS, device=device)
-    ops.sample(rows, buffer(_VOCABULARY, dtype=torch.float32), draws.to(device), seen, tokens, logprobs)
+    draws = torch.tensor([[settings.get(column, 0) for column in Draw]] * _DRAWS, dtype=torch.float64)
+    draws[:, Draw.UNIFORM] = torch.arange(1, _DRAWS + 1) * math.e % 1
+    seen = torch.zeros(1, vocabulary, dtype=torch.uint8, device=device)
+    tokens, logprobs = batch.tokens[:_DRAWS], torch.zeros(_DRAWS, device=device)
+    rows.set(_DRAWS)
+    ops.sample(rows, buffer(vocabulary, _DRAWS, torch.float32), draws.to(device), seen, tokens, logprobs)
     yield "sample", tokens
     yield "sample", logprobs
 
 
-def first_wrong_kernel(ops: Ops, heads: Heads, width: int, window: int) -> str | None:
+def first_wrong_kernel(ops: Ops, heads: Heads, width: int, window: int, vocabulary: int) -> str | None:
     """`ops` must be an instance of its own, since a backend ties itself to the first batch that it sees."""
     reference = ReferenceOps(torch.device("cpu"), ops.weight_dtype, torch.float32)
-    pairs = zip(_results(ops, heads, width, window), _results(reference, heads, width, window), strict=True)
+    pairs = zip(
+        *(_results(each, heads, width, window, vocabulary, ops.is_cuda) for each in (ops, reference)), strict=True
+    )
     for (name, actual), (_, expected) in pairs:
         tolerance = _TOLERANCE[ops.activation_dtype] if expected.is_floating_point() else 0
         if not (actual.cpu().float() - expected).abs().max() <= tolerance * expected.abs().max():

@@ -67,8 +67,8 @@ def _family(config: Any, trust_remote_code: bool) -> str:
             f"one of {', '.join(FAMILIES)}, name that as its model_type and leave trust_remote_code off"
         )
     for kind in type(config).__mro__:
-        if kind.__module__.startswith("transformers.") and getattr(kind, "model_type", None) in FAMILIES:
-            return str(kind.model_type)
+        if kind.__module__.startswith("transformers.") and (family := getattr(kind, "model_type", "")) in FAMILIES:
+            return family
     raise StartupError(f"Models of type {config.model_type!r} are not supported. Supported: {', '.join(FAMILIES)}")
 
 

@@ -222,7 +222,7 @@ class SyncAbort(SyncCommand):
     route = "/sync/abort"
 
 
-class LoadFromDisk(NewVersion):
+class LoadFromDisk(NewVersion, kw_only=True):
     route, reply = "/sync/from_disk", SyncReport
     folder: str
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,7 +30,7 @@ class Pool:
         roster.on_change = self._on_change
 
     @classmethod
-    async def start(cls, openers: dict[str, Opener], host: str, owned: bool) -> "Pool":
+    async def start(cls, openers: Mapping[str, Opener], host: str, owned: bool) -> "Pool":
         roster = Roster(openers, owned)
         await roster.start()
         return cls(roster, host)

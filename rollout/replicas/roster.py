@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from rollout.protocol.channel import Channel
@@ -54,7 +54,7 @@ class Replica:
 
 
 class Roster:
-    def __init__(self, openers: dict[str, Opener], owned: bool) -> None:
+    def __init__(self, openers: Mapping[str, Opener], owned: bool) -> None:
         """An `owned` replica is started by its opener. Otherwise that only connects to it."""
         self.replicas = [Replica(name, opener, self._review) for name, opener in openers.items()]
         self.serving: list[Replica] = []

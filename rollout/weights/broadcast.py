@@ -48,9 +48,12 @@ def host_group(
     listener = socket.create_server((address, 0), family=family_of(address))
     port = listener.getsockname()[1]
     store = open_store(address, port, timeout, listener.detach())
-    group = BroadcastGroup(
-        "The trainer", lambda: join_group(store, 0, size, device, address, timeout), device, bucket_bytes, timeout
-    )
+
+    def join() -> object:
+        store.wait([f"came/{rank}" for rank in range(1, size)])  # NCCL would wait forever for a rank that refuses
+        return join_group(store, 0, size, device, address, timeout)
+
+    group = BroadcastGroup("The trainer", join, device, bucket_bytes, timeout)
     return group, Rendezvous(address, port, "nccl" if device.type == "cuda" else "gloo", size, 1, device_id(device))
 
 
@@ -73,6 +76,7 @@ def join_trainer(
 
     def join() -> object:
         store = open_store(rendezvous.host, rendezvous.port, timeout)
+        store.set(f"came/{rendezvous.first_rank + rank}", "")
         return join_group(store, rendezvous.first_rank + rank, rendezvous.size, device, address, timeout)
 
     return BroadcastGroup(f"Engine rank {rank}", join, device, bucket_bytes, timeout)

@@ -105,7 +105,7 @@ class Reader:
                 with file.open("rb") as opened:
                     for piece, _, start, size in reads:
                         opened.seek(start)
-                        opened.readinto(memory[piece.offset : piece.offset + size])  # type: ignore[arg-type]
+                        opened.readinto(memory[piece.offset : piece.offset + size])
                 changed = _identity(file) != self._identities[file]
             except OSError as error:
                 raise SyncError(f"{file} cannot be read: {error}") from error

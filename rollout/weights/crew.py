@@ -47,9 +47,9 @@ class _BrokenGroup(Exception):
 
 
 class RankCrew(Crew):
-    def __init__(self, ranks: tuple[int, ...], store: dist.Store) -> None:
+    def __init__(self, ranks: tuple[int, ...], store: Any) -> None:
         self.ranks, self.rank, self.size = ranks, ranks.index(dist.get_rank()), len(ranks)
-        self._store = dist.PrefixStore(f"rollout/{hash(ranks)}", store.clone())
+        self._store: Any = dist.PrefixStore(f"rollout/{hash(ranks)}", store.clone())
         self._groups: dict[torch.device, GroupThread] = {}
         self._turn = 0
 
@@ -81,7 +81,7 @@ class RankCrew(Crew):
 
     def each(self, job: Callable[[], Any], kind: Any) -> list[Any]:
         try:
-            outcome = (job(), None)
+            outcome: tuple[Any, Failure | None] = (job(), None)
         except RolloutError as error:
             outcome = (None, Failure.of(error))
         own = torch.frombuffer(bytearray(msgspec.msgpack.encode(outcome)), dtype=torch.uint8)

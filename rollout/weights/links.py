@@ -116,9 +116,11 @@ class BroadcastLink(Link):
         group, rendezvous = host_group(self._caller.host, opened.ranks, device, opened.bucket_bytes, opened.timeout)
         self._group, self.targets = group, [Target(group.buckets)]
         connecting = self._caller.submit(SyncConnect(sync_id=opened.sync_id, rendezvous=rendezvous))
-        if device.type == "cpu" and not wait([connecting, group.joined], patience, FIRST_EXCEPTION).done:
-            raise SyncError(f"The broadcast group did not form in {patience:g} s")
-        wait_for_all([connecting, group.joined])
+        seconds = (device.type == "cpu" and patience) or opened.timeout  # NCCL may take many seconds to start
+        done, pending = wait([connecting, group.joined], seconds, FIRST_EXCEPTION)
+        wait_for_all(list(done))
+        if pending:
+            raise SyncError(f"The broadcast group did not form in {seconds:g} s")
         return str(connecting.result().link_id)
 
     def send(self, put: SyncPut) -> list[Future[Any]]:

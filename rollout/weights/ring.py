@@ -31,7 +31,10 @@ def _cuda_ring(bucket_bytes: int, device: torch.device) -> tuple[Tensor, Ring]:
     """It cannot be freed under a trainer, so all share it. A late write by one fails the next one's checksums."""
     from rollout.kernels.cuda.driver import export_memory
 
-    memory, handle = export_memory(SLOTS * bucket_bytes, device)
+    try:
+        memory, handle = export_memory(SLOTS * bucket_bytes, device)
+    except RuntimeError as error:
+        raise SyncError(f"The engine cannot share GPU memory: {error}. {_REMEDY}") from error
     return memory.view(SLOTS, -1), CudaRing(str(device_id(device)), handle, len(memory))
 
 

@@ -57,7 +57,7 @@ def from_dtensor(name: str, tensor: Any, lead: int) -> Sharded:
     if part.numel() and tuple(part.shape) != tuple(shape):
         raise SyncError(f"{name} has a shard of shape {list(part.shape)}, which {placements} do not explain")
     is_copy = any(p.is_replicate() and index for p, index in zip(placements, mesh.get_coordinate(), strict=True))
-    return Sharded(tensor.shape, part[:0] if is_copy or lead not in mesh.mesh else part, *offset[:2])
+    return Sharded(tensor.shape, part[:0] if is_copy or lead not in mesh.mesh else part, offset[0], sum(offset[1:2]))
 
 
 def _fsdp_units(model: nn.Module) -> list[Any]:

@@ -89,8 +89,6 @@ class WeightStore:
 
     def open(self, staged: bool, may_round: bool = False) -> Transaction:
         target = self.staged if staged and self.staged else self.live
-        self.live.arena.restore()
-        target.arena.restore()
         schema = msgspec.structs.replace(self.schema, may_round=True) if may_round else self.schema
         self.transaction = Transaction(self._layout, self._ops, schema, target)
         return self.transaction

@@ -15,6 +15,7 @@ def main() -> None:
     faulthandler.enable()
     pulse = Pulse(settings)
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # a registered buffer would outlive the memory that sleep unmaps
     if settings.options.kernels == "triton" and settings.options.device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which torch may do
     with pulse.fatal_errors():

@@ -44,7 +44,8 @@ def choose_ops(
 
 
 def check_kernels(ops: Ops, config: ModelConfig, shard: Shard) -> None:
-    if name := first_wrong_kernel(ops, shard.heads, config.hidden_size, window=40 if any(config.windows) else 0):
+    window = 40 if any(config.windows) else 0
+    if name := first_wrong_kernel(ops, shard.heads, config.hidden_size, window, config.vocab_size):
         raise StartupError(
             f"The {name} kernel of {type(ops).__name__} disagrees with its reference on {ops.device} in "
             f"{ops.weight_dtype}. Check the driver and the versions of torch, Triton and Numba. "

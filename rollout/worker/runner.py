@@ -11,6 +11,7 @@ from rollout.kernels.memory import Arena
 from rollout.models.config import ModelConfig
 from rollout.models.decoder import Decoder, activation_widths
 from rollout.models.sharding import Shard
+from rollout.protocol.errors import InvalidState
 from rollout.protocol.params import SamplingParams
 from rollout.protocol.plan import Change, Drawn, Seat, Step
 from rollout.scheduler.scheduler import Limits
@@ -92,19 +93,23 @@ class Runner:
         """Returns when all ranks have made the change."""
         assert not self._launched
         store = self.store
+        staged = [store.staged.arena] if store.staged else []
         match change.action:
             case "sleep" | "sleep_discarding":
                 self._asleep, self.has_weights = True, self.has_weights and change.action == "sleep"
                 self._arena.release()
                 store.live.arena.release(keep_contents=self.has_weights)
             case "wake_weights":
-                store.live.arena.restore()
+                self._restore(store.live.arena)
             case "wake":
+                self._restore(store.live.arena, self._arena, *staged)
                 self._asleep = False
-                for arena in (store.live.arena, self._arena, *([store.staged.arena] if store.staged else [])):
-                    arena.restore()
-            case "open_first" | "open_staged" | "open_in_place":
-                store.open(staged=change.action == "open_staged", may_round=change.action == "open_first")
+            case "open_first" | "open_in_place":
+                self._restore(store.live.arena)
+                store.open(staged=False, may_round=change.action == "open_first")
+            case "open_staged":
+                self._restore(store.live.arena, *staged)
+                store.open(staged=True)
             case "commit":
                 store.commit()
                 self.has_weights = True
@@ -114,5 +119,14 @@ class Runner:
             store.staged.arena.release()
         if self.ops.is_cuda:
             torch.cuda.current_stream().synchronize()
-        if self._peers:
-            self.has_weights = bool(self._peers.least(self.has_weights))
+        self.has_weights = self._on_all_ranks(self.has_weights)
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        return bool(self._peers.least(holds)) if self._peers else holds
+
+    def _restore(self, *arenas: Arena) -> None:
+        if not Arena.restore(arenas, self._on_all_ranks):
+            raise InvalidState(
+                "The engine stays asleep, because the GPU has no room for the memory that it gave up. "
+                "Free some in the trainer, call torch.cuda.empty_cache() there, and try again"
+            )

@@ -88,7 +88,7 @@ def serve(settings: RankSettings, pulse: Pulse) -> None:
         staging=plan.staging,
         timeout=options.timeout,
     )
-    receiver, context = Receiver(settings, store, device, plan.bucket_bytes, pulse), zmq.Context.instance()
+    receiver, context = Receiver(settings, store, device, plan.bucket_bytes, pulse), zmq.Context[zmq.Socket].instance()
     inbox, slices = settings.post.inbox(context, f"loop-{rank}"), {name: p.kept for name, p in layout.places.items()}
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a step
     whereabouts = (machine.host_id(), address_of(inbox), receiver.address)

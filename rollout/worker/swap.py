@@ -104,7 +104,10 @@ class Swap:
                     self._pulse.reply(call, InvalidState(f"{reason}. Resume them first, or use another mode"))
                     return
             self._waiting = None
-            action()
+            try:
+                action()
+            except InvalidState as error:
+                self._pulse.reply(call, error)
         if self._reporting is not None:
             self._report_once_resumed(self._reporting, is_stopped())
 

@@ -1,8 +1,11 @@
 """How plans get from rank 0 to the other ranks."""
 
+import contextlib
+
 import msgspec
 import zmq
 
+from rollout.protocol.errors import InvalidState
 from rollout.protocol.plan import Change, Collect, Drawn, Plan, Step
 from rollout.worker.pulse import Pulse
 from rollout.worker.runner import Runner
@@ -42,4 +45,5 @@ class Team:
 def follow(inbox: zmq.Socket, runner: Runner, pulse: Pulse) -> None:
     decoder = msgspec.msgpack.Decoder(Plan)
     while True:
-        _carry_out(decoder.decode(inbox.recv()), runner, pulse)
+        with contextlib.suppress(InvalidState):  # all ranks refuse together, and rank 0 reports it
+            _carry_out(decoder.decode(inbox.recv()), runner, pulse)

@@ -16,7 +16,8 @@ _IPC_HANDLE_BYTES = 64
 def _checked(function: Any, *arguments: Any) -> Any:
     status, *results = function(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+        kind = torch.OutOfMemoryError if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
+        raise kind(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
 
 

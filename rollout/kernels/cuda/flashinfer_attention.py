@@ -9,7 +9,13 @@ from torch import Tensor
 from rollout.kernels.cuda.attention_plan import prefix_groups, segments
 from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, HostBatch, to_device
 
-_WORKSPACE_BYTES = 256 << 20
+_LEAST_WORKSPACE_BYTES = 256 << 20
+
+
+def _workspace_bytes(heads: Heads, rows: int) -> int:
+    """A decode graph keeps a float32 output and a norm for each of the most tiles, of 16 queries, that it may run."""
+    tiles = -(-rows * (heads.query // heads.kv) // 16) + rows
+    return max(_LEAST_WORKSPACE_BYTES, heads.query * tiles * 16 * (heads.size + 2) * 4)
 
 
 def _offsets(counts: np.ndarray) -> Tensor:
@@ -19,12 +25,12 @@ def _offsets(counts: np.ndarray) -> Tensor:
 class FlashInferAttention:
     """Plain decode steps run in graphs. Prefill, and decode where sharing halves the reading, run eagerly."""
 
-    def __init__(self, batch: Batch, heads: Heads, dtype: torch.dtype) -> None:
+    def __init__(self, batch: Batch, heads: Heads, dtype: torch.dtype, graph_rows: int) -> None:
         import flashinfer
 
         self._library, self._batch, self._heads, self._dtype = flashinfer, batch, heads, dtype
         self._device = batch.tokens.device
-        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self._device)
+        self._workspace = torch.zeros(_workspace_bytes(heads, graph_rows), dtype=torch.uint8, device=self._device)
         self._indices = torch.zeros_like(batch.page_table).flatten()
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "NHD")
         self._cascade = flashinfer.MultiLevelCascadeAttentionWrapper(2, self._workspace, "NHD")

@@ -59,7 +59,7 @@ class TritonOps(PlainLayout):
 
     def _plan(self, batch: Batch, heads: Heads, host: HostBatch, bucket: int | None) -> None:
         if self._attention is None and self._flashinfer:
-            self._attention = FlashInferAttention(batch, heads, self.weight_dtype)
+            self._attention = FlashInferAttention(batch, heads, self.weight_dtype, max(self._buckets, default=1))
         elif self._attention is None:
             processors = torch.cuda.get_device_properties(self.device).multi_processor_count if self.is_cuda else 4
             self._attention = TritonAttention(batch, heads, self.weight_dtype, self._deterministic, processors)
