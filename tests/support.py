@@ -1,11 +1,14 @@
 """Tiny models, transformers as the source of truth, and real processes."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 import torch
@@ -20,6 +23,9 @@ ROLLOUT = [sys.executable, "-m", "rollout"]
 TRITON_DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 PROMPTS = [[5, 6, 7], [(7 * i + 3) % VOCAB for i in range(75)], [9] * 33]
 LONG = SamplingParams(n=3, max_tokens=4000, ignore_eos=True, seed=1)
+WIDE = {"vocab_size": 150_001, "hidden_size": 64}  # its embedding takes more buckets than a link has
+TRAINER = [sys.executable, Path(__file__).with_name("trainer.py")]
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
 
 def tiny_model(family="llama", seed=0, **overrides):
@@ -134,9 +140,9 @@ def running(*command, **settings):
 
 
 @contextmanager
-def serving(model, *flags, **settings):
+def serving(model, *flags, within=(), **settings):
     """A real `rollout serve`, with `url` set on its process."""
-    with running(*ROLLOUT, "serve", model, "--port", 0, *flags, stderr=subprocess.PIPE, **settings) as process:
+    with running(*within, *ROLLOUT, "serve", model, "--port", 0, *flags, stderr=subprocess.PIPE, **settings) as process:
         process.log = []
         for line in process.stderr:
             process.log.append(line)
@@ -149,3 +155,17 @@ def serving(model, *flags, **settings):
         reader.submit(process.log.extend, process.stderr)
         reader.shutdown(wait=False)
         yield process
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def trainer_ranks(size, *arguments):
+    """The processes of one torch.distributed job, with no launcher that would end the others when one dies."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+    with ExitStack() as stack:
+        environments = (os.environ | job | {"RANK": str(rank), "OMP_NUM_THREADS": "1"} for rank in range(size))
+        yield [stack.enter_context(running(*TRAINER, *arguments, env=env, **PIPES)) for env in environments]

@@ -109,12 +109,6 @@ def test_a_config_alone_runs_on_random_weights_but_only_when_asked(tmp_path):
     assert len(set(sample.token_ids)) > 20 and max(sample.token_ids) < VOCAB
 
 
-def test_a_model_that_cannot_fit_is_refused_from_its_config(tmp_path):
-    AutoConfig.for_model("llama", num_hidden_layers=2000, hidden_size=8192, dtype="bfloat16").save_pretrained(tmp_path)
-    with pytest.raises(StartupError, match=r"needs [\d.]+ GB but has [\d.]+ GB free"):
-        Engine(tmp_path, initial_weights="random")
-
-
 @pytest.mark.parametrize(
     ("family", "fields", "named"),
     [

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     PROMPTS,
+    WIDE,
     advance,
     assert_serves,
     bits,
@@ -27,7 +28,6 @@ from trainer_bridge import RolloutClient
 each_transport = pytest.mark.parametrize("transport", ["ipc", "broadcast", "http"])
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 KEY = "model.layers.1.self_attn.k_proj.weight"
-WIDE = {"vocab_size": 150_001, "hidden_size": 64}  # its embedding takes more buckets than a link has
 
 
 @each_transport

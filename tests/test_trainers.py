@@ -6,18 +6,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import peft
 import pytest
 import torch
-from support import assert_serves, gaps, is_alive, ranks_under, running, tiny_model, train_step, wait_until
+from support import (
+    PIPES,
+    TRAINER,
+    assert_serves,
+    gaps,
+    is_alive,
+    ranks_under,
+    running,
+    tiny_model,
+    train_step,
+    wait_until,
+)
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from rollout import InvalidState, StartupError, SyncError
 from trainer_bridge import RolloutClient
-
-TRAINER = Path(__file__).with_name("trainer.py")
 
 
 def test_compiled_and_checkpointed_models_are_unwrapped(client, model, other):
@@ -25,7 +33,8 @@ def test_compiled_and_checkpointed_models_are_unwrapped(client, model, other):
     other.model.layers[0] = torch.compile(other.model.layers[0], backend="eager")
     compiled = torch.compile(other, backend="eager")
     for weights in (compiled, compiled.state_dict(), compiled.named_parameters()):
-        client.update_weights(model)
+        with torch.inference_mode():
+            client.update_weights(model)
         client.update_weights(weights)
         assert_serves(client, tiny_model(seed=1))
 
@@ -98,8 +107,8 @@ def test_a_killed_or_frozen_trainer_leaves_the_old_version_and_the_next_succeeds
     server, client, model, other, transport
 ):
     for fate, seconds in ((signal.SIGKILL, 2), (signal.SIGSTOP, 8)):
-        command = (sys.executable, TRAINER, "stop-midway", server.url, transport)
-        with running(*command, stdout=subprocess.PIPE, stdin=subprocess.PIPE) as trainer:
+        command = (*TRAINER, "stop-midway", server.url, transport)
+        with running(*command, **PIPES) as trainer:
             assert trainer.stdout.readline() == "midway\n"
             trainer.send_signal(fate)
             deadline = time.monotonic() + seconds
@@ -120,14 +129,12 @@ def test_a_killed_or_frozen_trainer_leaves_the_old_version_and_the_next_succeeds
 def test_ddp_under_torchrun_broadcasts_and_keeps_its_own_group(server, client):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    subprocess.run([*launcher, *rendezvous, TRAINER, "ddp", server.url, "broadcast"], check=True, timeout=120)
+    subprocess.run([*launcher, *rendezvous, TRAINER[1], "ddp", server.url, "broadcast"], check=True, timeout=120)
     assert client.status().version == 2
 
 
 def test_a_launched_engine_dies_with_its_trainer(tiny_folder):
-    with running(
-        sys.executable, TRAINER, "launch", tiny_folder, stdout=subprocess.PIPE, stdin=subprocess.PIPE
-    ) as trainer:
+    with running(*TRAINER, "launch", tiny_folder, **PIPES) as trainer:
         assert trainer.stdout.readline() == "launched\n"
         (rank,) = ranks_under(trainer.pid)
         family = [rank, rank.parent()]

@@ -1,0 +1,113 @@
+"""Several engines as one."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from support import PROMPTS, advance, assert_serves, bits, gaps, generating, ranks_under, saved, serving, wait_until
+
+from rollout import Engine, EngineUnavailable, SamplingParams, SyncError
+from trainer_bridge import RolloutClient
+
+LOAD = SamplingParams(n=2, max_tokens=1500, ignore_eos=True, seed=5)
+
+
+def states(engine):
+    return [replica.state for replica in engine.status().replicas]
+
+
+@contextmanager
+def replica(folder, *flags):
+    with serving(folder, "--device", "cpu", "--max-running", 4, *flags) as server, RolloutClient(server.url) as alone:
+        server.alone = alone
+        yield server
+
+
+@pytest.fixture(scope="module")
+def pair(tiny_folder):
+    with replica(tiny_folder) as first, replica(tiny_folder) as second:
+        yield first, second
+
+
+@pytest.fixture
+def pool(pair, model):
+    with RolloutClient([server.url for server in pair]) as client:
+        client.update_weights(model, version=0)
+        yield client
+
+
+@pytest.mark.parametrize("transport", ["ipc", "broadcast", "http"])
+def test_one_sync_updates_all_and_a_refused_one_none(pair, pool, model, other, transport):
+    assert pool.update_weights(other, transport=transport).version == 1
+    with pytest.raises(SyncError, match="Missing"):
+        pool.update_weights(iter(list(model.named_parameters())[:5]), transport=transport)
+    for server in pair:
+        assert assert_serves(server.alone, other)[0].weight_versions[0] == 1
+
+
+def test_a_group_stays_together_and_waiting_work_goes_to_the_first_that_is_free(pair, pool):
+    def generated():
+        return [server.alone.status().generated_tokens for server in pair]
+
+    lengths = [3000, *[5] * 6]
+    prompts = [[index + 1] * 40 for index in range(len(lengths)) for _ in range(4)]
+    params = [SamplingParams(max_tokens=length, ignore_eos=True, seed=i) for length in lengths for i in range(4)]
+    before, samples = generated(), pool.generate(prompts, params)
+    assert sorted(now - then for now, then in zip(generated(), before, strict=True)) == [4 * 30, 4 * 3000]
+    assert bits(samples) == bits(pair[0].alone.generate(prompts, params))
+
+
+def test_pause_sleep_and_abort_reach_every_replica_and_the_queue(pair, pool):
+    with generating(pool, [[i] for i in range(6)], LOAD) as future:
+        pool.pause()
+        pool.sleep()
+        assert all(server.alone.status().paused and server.alone.status().asleep for server in pair)
+        pool.wake()
+        pool.resume()
+        advance(pool)
+    assert [sample.finish_reason for sample in future.result()] == ["abort"] * 12
+
+
+def test_a_killed_replica_loses_no_request_and_rejoins_at_the_current_version(pair, tiny_folder, model, other):
+    with replica(tiny_folder) as doomed, RolloutClient([pair[0].url, doomed.url]) as pool:
+        pool.update_weights(other, version=7)
+        with generating(pool, params=LOAD) as future:
+            wait_until(lambda: doomed.alone.status().generated_tokens)
+            doomed.kill()
+            samples = future.result()
+        assert bits(samples) == bits(pair[0].alone.generate(PROMPTS, LOAD)) and states(pool) == ["serving", "down"]
+
+        with replica(tiny_folder, "--port", doomed.url.rpartition(":")[2]) as returned:
+            wait_until(lambda: states(pool) == ["serving", "stale"])
+            assert_serves(pool, other, SamplingParams(n=4, max_tokens=5))
+            assert returned.alone.status().generated_tokens == 0
+            assert pool.update_weights(model, transport="broadcast").version == 8
+            assert_serves(pool, model, SamplingParams(n=4, max_tokens=5))
+            assert states(pool) == ["serving"] * 2 and returned.alone.status().generated_tokens
+
+
+def test_with_every_replica_down_each_is_named():
+    with RolloutClient(["http://127.0.0.1:1", "http://127.0.0.1:2"]) as pool:
+        with pytest.raises(EngineUnavailable, match=r"Every replica is down.*:1.*:2"):
+            pool.generate(PROMPTS)
+
+
+def test_dp_size_restarts_a_dead_replica_and_a_stream_goes_on_from_its_last_token(model, other, tmp_path):
+    with Engine(saved(model, tmp_path), device="cpu", dp_size=2) as engine:
+        engine.update_weights(other)
+        expected, streamed = engine.generate(PROMPTS, LOAD), [[] for _ in range(6)]
+        for count, delta in enumerate(engine.stream(PROMPTS, LOAD)):
+            streamed[delta.index] += delta.token_ids
+            if count == 100:
+                ranks_under(model=tmp_path)[0].kill()
+        assert streamed == [sample.token_ids for sample in expected]
+        wait_until(lambda: sorted(states(engine)) == ["serving", "stale"], seconds=60)
+        with generating(engine, params=LOAD) as future:
+            engine.update_weights(model)
+        assert states(engine) == ["serving"] * 2
+        for sample in future.result():
+            for version in set(sample.weight_versions):
+                assert (
+                    gaps([other, model][version - 1], sample)[torch.tensor(sample.weight_versions) == version].max()
+                    < 1e-3
+                )
