@@ -102,11 +102,11 @@ def steps_of(folder, kernels, requests):
     for first_id, (prompt, lengths) in enumerate(requests):
         for sibling, length in enumerate(lengths):
             params = SamplingParams(max_tokens=length, top_k=5 + sibling)
-            scheduler.add(Request(10 * first_id + sibling, prompt, params, [sibling], [[]], set(), streamed=False))
+            scheduler.add([Request(10 * first_id + sibling, prompt, params, [sibling], [[]], set(), streamed=False)])
     while step := scheduler.plan():
         yield runner, step
         runner.launch(step)
-        finished += scheduler.accept(runner.collect(), 0)[1]
+        finished += scheduler.accept(runner.collect(), 0, 0.01)[1]
     return finished
 
 

@@ -4,7 +4,19 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from support import PROMPTS, advance, assert_serves, bits, gaps, generating, ranks_under, saved, serving, wait_until
+from support import (
+    PROMPTS,
+    advance,
+    assert_serves,
+    bits,
+    free_port,
+    gaps,
+    generating,
+    ranks_under,
+    saved,
+    serving,
+    wait_until,
+)
 
 from rollout import Engine, EngineUnavailable, SamplingParams, SyncError
 from trainer_bridge import RolloutClient
@@ -87,9 +99,9 @@ def test_a_killed_replica_loses_no_request_and_rejoins_at_the_current_version(pa
 
 
 def test_with_every_replica_down_each_is_named():
-    with RolloutClient(["http://127.0.0.1:1", "http://127.0.0.1:2"]) as pool:
-        with pytest.raises(EngineUnavailable, match=r"Every replica is down.*:1.*:2"):
-            pool.generate(PROMPTS)
+    urls = [f"http://127.0.0.1:{free_port()}" for _ in range(2)]
+    with RolloutClient(urls) as pool, pytest.raises(EngineUnavailable, match=f"Every replica.*{urls[0]}.*{urls[1]}"):
+        pool.generate(PROMPTS)
 
 
 def test_dp_size_restarts_a_dead_replica_and_a_stream_goes_on_from_its_last_token(model, other, tmp_path):

@@ -17,10 +17,28 @@ def next_token(prefix, seed):
     return hash((prefix, seed)) % 13
 
 
+class Clairvoyant:
+    """A drafter that is mostly right."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.note_tokens = self.note_step = lambda *_: None
+
+    def drafts(self, sequences, spare_rows):
+        drafts = []
+        for sequence in sequences if self.rng.random() < 0.6 else ():
+            tokens = list(sequence.tokens)
+            while len(tokens) < min(sequence.max_length - 1, sequence.length + min(spare_rows, 6)):
+                tokens.append(next_token(tuple(tokens), sequence.seed) + (self.rng.random() < 0.2))
+            drafts.append(tokens[sequence.length :])
+            spare_rows -= len(drafts[-1])
+        return drafts
+
+
 class Simulation:
-    def __init__(self, pages=64, max_running=8, step_tokens=16):
+    def __init__(self, pages=64, max_running=8, step_tokens=16, drafter=None):
         self.limits = Limits(PAGE, pages, min(40, (pages - 1) * PAGE), max_running, step_tokens)
-        self.scheduler = Scheduler(self.limits)
+        self.scheduler = Scheduler(self.limits, drafter)
         self.cells, self.tables, self.seeds = {}, {}, {}
         self.version, self.may_be_stale = 0, set()
         self.requests, self.results = {}, {}
@@ -30,7 +48,7 @@ class Simulation:
         params, first = SamplingParams(**params), len(self.requests)
         ids = range(first, first + params.n)
         stop_ids = set() if params.ignore_eos else {STOP}
-        self.scheduler.add(Request(first, prompt, params, list(ids), [[]] * params.n, stop_ids, first % 2))
+        self.scheduler.add([Request(first, prompt, params, list(ids), [[]] * params.n, stop_ids, first % 2)])
         self.requests |= dict.fromkeys(ids, (prompt, params))
         self.results |= {i: Completion() for i in ids}
 
@@ -55,7 +73,7 @@ class Simulation:
 
     def finish_steps(self, leaving):
         while len(self.unread) > leaving:
-            self.collect(self.scheduler.accept(self.unread.pop(0), self.version)[1])
+            self.collect(self.scheduler.accept(self.unread.pop(0), self.version, 0.01)[1])
 
     def run(self, step):
         assert len(step.tokens) <= self.limits.step_tokens and len(step.forced) <= self.limits.max_running
@@ -103,10 +121,10 @@ class Simulation:
 
 @pytest.mark.parametrize("seed", range(10))
 def test_any_order_of_events_gives_every_sample_its_own_tokens(seed):
-    rng = random.Random(seed)
+    rng, accepted = random.Random(seed), 0
     for _ in range(30):
         running = rng.randint(1, 8)
-        run = Simulation(rng.choice([7, 12, 40]), running, running + rng.choice([0, 3, 30]))
+        run = Simulation(rng.choice([7, 12, 40]), running, running + rng.choice([0, 3, 30]), Clairvoyant(rng))
         stem = [rng.randrange(3) for _ in range(20)]
         for _ in range(80):
             event = rng.random()
@@ -120,6 +138,8 @@ def test_any_order_of_events_gives_every_sample_its_own_tokens(seed):
             elif run.scheduler.has_work:
                 run.step()
         run.drain()
+        accepted += run.scheduler.counters.accepted_tokens
+    assert accepted > 100
 
 
 @pytest.mark.parametrize("length", [1, 4, 5, 6, 23, 33])

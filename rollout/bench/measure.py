@@ -35,7 +35,8 @@ class Results:
 def tokens_per_second(engine: BlockingApi, work: workloads.Work, **params: Any) -> float:
     """One request a sample, from a cold prefix cache."""
     engine.flush_cache()
-    each = [SamplingParams(max_tokens=length, ignore_eos=True, **params) for _, length in work]
+    params.setdefault("ignore_eos", True)
+    each = [SamplingParams(max_tokens=length, **params) for _, length in work]
     started = time.perf_counter()
     samples = engine.generate([prompt for prompt, _ in work], each)
     seconds = time.perf_counter() - started

@@ -133,13 +133,14 @@ async def run_node(options: EngineOptions, share: HostShare) -> None:
     context, post = zmq.Context(), Post(private_folder(), interface_towards(host))
     inbox, front = post.inbox(zmq.asyncio.Context(context), "node"), f"tcp://{with_port(host, port)}"
     line, decoder = _Line(post, context, front, options.timeout), msgspec.msgpack.Decoder(Welcome | Dismiss)
-    broken, processes = asyncio.create_task(line.broken()), None
+    lines, processes = {line: asyncio.create_task(line.broken())}, None
     line.send(Join(options.node_rank, options.nnodes, _config_digest(folder), address_of(inbox)))
     log.info("Joining node 0 at %s", options.dist_init_addr)
     deadline = asyncio.get_running_loop().time() + _WELCOME_TIMEOUTS * options.timeout
     try:
         while processes or asyncio.get_running_loop().time() < deadline:
-            was_broken = broken.done()  # read first, so that a last message on its way is still seen
+            # Read first, so that a last message on its way is still seen.
+            broken = next((watch for watch in lines.values() if watch.done()), None)
             if await inbox.poll(1000 * _POLL_SECONDS):
                 message = decoder.decode(await inbox.recv())
                 if isinstance(message, Dismiss) and message.problem:
@@ -147,20 +148,23 @@ async def run_node(options: EngineOptions, share: HostShare) -> None:
                 if isinstance(message, Dismiss):
                     return
                 own = {name: getattr(options, name) for name in ("model", "device", "threads", "node_rank")}
-                agreed = msgspec.structs.replace(message.options, **own, trust_remote_code=options.trust_remote_code)
-                processes = RankProcesses(agreed, folder, share, post, front, message.store)
+                options = msgspec.structs.replace(message.options, **own, trust_remote_code=options.trust_remote_code)
+                processes = RankProcesses(options, folder, share, post, front, message.store)
+                agreed = _Line(post, context, front, options.timeout)  # a connection's timeout cannot be changed
+                lines[agreed] = asyncio.create_task(agreed.broken())
                 log.info("Joined as node %d of %d", options.node_rank, options.nnodes)
-            elif was_broken and broken.result():
+            elif broken and (processes or broken.result()):
                 raise EngineUnavailable(f"Node 0 has ended, or has not answered for {options.timeout:g} s")
-            elif was_broken:
+            elif broken:
                 raise StartupError(f"{options.dist_init_addr} refused this node. Is {KEY_VARIABLE} the same there?")
             for exited in processes.exited() if processes else ():
                 line.send(exited)
         waited = _WELCOME_TIMEOUTS * options.timeout
         raise StartupError(f"Node 0 has not answered at {options.dist_init_addr} in {waited:g} s. Is it running?")
     finally:
-        broken.cancel()
-        line.close()
+        for each, watch in lines.items():
+            watch.cancel()
+            each.close()
         inbox.close()
         context.term()
         if processes:

@@ -28,6 +28,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     staging: bool | Literal["auto"] = "auto"
     initial_weights: Literal["checkpoint", "random", "none"] = "checkpoint"
     kernels: Literal["auto", "triton", "flashinfer", "reference"] = "auto"
+    speculation: bool = True
     deterministic: bool = False
     timeout: Annotated[float, msgspec.Meta(ge=1, le=1e6)] = 60.0
     trust_remote_code: bool = False

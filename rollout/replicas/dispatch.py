@@ -10,6 +10,7 @@ import msgspec
 
 from rollout.protocol.commands import Generate, Group, Progress, Started
 from rollout.protocol.errors import EngineUnavailable, RolloutError
+from rollout.protocol.forecast import Forecast, prompt_family
 from rollout.protocol.params import SamplingParams
 from rollout.protocol.results import Sample, SampleDelta
 from rollout.replicas.roster import Replica, Roster
@@ -60,7 +61,7 @@ def _has_room(replica: Replica) -> bool:
 
 class Dispatcher:
     def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+        self._roster, self._forecast = roster, Forecast()
         self._queue: OrderedDict[int, list[_Request]] = OrderedDict()  # by family
         self._homes: dict[int, Replica] = {}  # of the families that are running
         self._running: Counter[int] = Counter()
@@ -77,10 +78,12 @@ class Dispatcher:
         for index, sample in enumerate(job.samples):
             if (number := sample.prompt_index) not in requests:
                 params = command.params[number] if isinstance(command.params, list) else command.params
-                requests[number] = _Request(job, sample.prompt_ids, hash(tuple(sample.prompt_ids)), params, [])
+                requests[number] = _Request(job, sample.prompt_ids, prompt_family(sample.prompt_ids), params, [])
             requests[number].indices.append(index)
+        order = self._forecast.longest_first((request.family, request.params) for request in requests.values())
+        places = {family: place for place, family in enumerate(order)}
         try:
-            self._enqueue(list(requests.values()))
+            self._enqueue(sorted(requests.values(), key=lambda request: places[request.family]))
             yield started
             while job.unfinished or job.outbox:
                 if job.outbox:
@@ -173,6 +176,8 @@ class Dispatcher:
                         delta.index = indices[delta.index]
                         job.samples[delta.index].add(delta)
                         job.outbox.append(delta)
+                        if delta.finish_reason in ("stop", "length"):
+                            self._forecast.note(families[delta.index], len(job.samples[delta.index].token_ids))
                         if delta.finish_reason:
                             job.unfinished.remove(delta.index)
                             release(delta.index)

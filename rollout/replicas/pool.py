@@ -17,7 +17,7 @@ from rollout.replicas.syncs import PoolSyncs, on_each
 
 _SUMMED = (
     *("max_running", "kv_cache_tokens", "running", "waiting", "kv_tokens_used"),
-    *("prompt_tokens", "computed_tokens", "generated_tokens", "preemptions"),
+    *("prompt_tokens", "computed_tokens", "generated_tokens", "preemptions", "drafted_tokens", "accepted_tokens"),
 )
 
 

@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
+from rollout.protocol.forecast import Forecast, prompt_family
 from rollout.protocol.plan import Drawn, Seat, Step
 from rollout.protocol.ranks import Request
 from rollout.protocol.results import FinishReason, SampleDelta
+from rollout.scheduler.drafts import Drafter
 from rollout.scheduler.pages import PagePool
 from rollout.scheduler.sequence import Sequence
 
@@ -32,11 +34,15 @@ class Counters:
     computed_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, drafter: Drafter | None = None) -> None:
         self.limits = limits
+        self._checks_drafts = False  # the last step planned does, so nobody's length is known until it has ended
+        self._drafter, self._forecast = drafter, Forecast()
         self.pool = PagePool(limits.pages)
         self.counters = Counters()
         self.running: dict[int, Sequence] = {}  # oldest first
@@ -48,12 +54,17 @@ class Scheduler:
         self._outputs: list[Sequence] = []  # whose each output of the step being planned is
         self._launched: deque[tuple[Step, list[Sequence]]] = deque()
 
-    def add(self, request: Request) -> None:
-        family = hash(tuple(request.prompt_ids))
-        for sibling in range(len(request.seeds)):
-            sequence = Sequence(request, sibling, family, self.limits.max_model_len)
-            self.waiting[sequence.id] = sequence
-            self.counters.prompt_tokens += sequence.prompt_length
+    def add(self, requests: list[Request]) -> None:
+        """Queues one call's requests behind those of earlier calls."""
+        families: dict[int, list[Request]] = {}
+        for request in requests:
+            families.setdefault(prompt_family(request.prompt_ids), []).append(request)
+        for family in self._forecast.longest_first((f, r.params) for f, each in families.items() for r in each):
+            for request in families[family]:
+                for sibling in range(len(request.seeds)):
+                    sequence = Sequence(request, sibling, family, self.limits.max_model_len)
+                    self.waiting[sequence.id] = sequence
+                    self.counters.prompt_tokens += sequence.prompt_length
 
     @property
     def has_work(self) -> bool:
@@ -66,6 +77,8 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, if there is anything to do. One earlier step may still be running."""
         assert len(self._launched) <= 1
+        if self._launched and self._checks_drafts:
+            return None
         self._step, self._outputs = step, _ = Step(), []
         self.out_of_room = False
         for sequence in list(self.running.values()):
@@ -75,38 +88,56 @@ class Scheduler:
         prefilling = [s for s in self.running.values() if s.computed < s.length - 1]
         decoding = [s for s in self.running.values() if s.computed + 1 == s.length < s.max_length]
         decoding.sort(key=attrgetter("family"))  # attention reads a shared page once for adjacent rows
+        drafts = self._drafts(decoding) if not prefilling and not self._next_in_queue() else []
+        self._checks_drafts = bool(drafts)
+        if drafts:
+            for sequence, draft in zip(decoding, drafts, strict=True):
+                self._add_rows(sequence)
+                self._add_draft(sequence, draft)
         # Nothing is admitted behind an unfinished prefill, which is what lets equal prompts always merge.
-        if all(map(self._add_rows, decoding + prefilling)) and not self.out_of_room:
+        elif all(map(self._add_rows, decoding + prefilling)) and not self.out_of_room:
             while (waiting := self._next_in_queue()) and self._admit(waiting):
                 pass
         for source, _ in step.page_copies:
             self.pool.release(source)
-        self.counters.computed_tokens += len(step.tokens)
         if not (step.tokens or step.new_pages):
             return None
         self._launched.append((step, self._outputs))
         return step
 
-    def accept(self, drawn: Drawn, version: int) -> tuple[Step, list[SampleDelta]]:
+    def accept(self, drawn: Drawn, version: int, seconds: float) -> tuple[Step, list[SampleDelta]]:
         """Takes the results of the oldest step in flight. Returns that step, and what there is to report."""
         step, outputs = self._launched.popleft()
-        deltas = []
+        deltas, ended, generated, previous = [], [], 0, None
         for output, sequence in enumerate(outputs):
+            row, is_drafted, previous = step.output_sources[output], sequence is previous, sequence
             if sequence.id not in self.running:  # it has ended, or will draw the same token again after preemption
                 continue
+            if is_drafted and not sequence.scores_prompt:
+                if step.positions[row] != len(sequence.tokens) - 1 or step.tokens[row] != sequence.tokens[-1]:
+                    continue
+                sequence.computed, sequence.in_flight = sequence.computed + 1, 1
+                self.counters.accepted_tokens += 1
             if drawn.tokens[output] < 0:
-                position = step.positions[step.output_sources[output]]
-                deltas += self.end([sequence.id], "error", f"The logits after position {position} are not finite")
+                problem = f"The logits after position {step.positions[row]} are not finite"
+                deltas += self.end([sequence.id], "error", problem)
             elif step.forced[output] >= 0:
                 assert sequence.prompt_logprobs is not None
                 sequence.prompt_logprobs.append(drawn.logprobs[output])
             else:
                 sequence.accept(drawn, output, version)
-                self.counters.generated_tokens += 1
+                generated += 1
                 if sequence.unsent.finish_reason:
+                    self._forecast.note(sequence.family, len(sequence.tokens) - sequence.prompt_length)
                     self._vacate(sequence)
+                    ended.append(sequence)
                 if sequence.unsent.finish_reason or sequence.streamed:
                     deltas.append(sequence.take_delta())
+        self.counters.generated_tokens += generated
+        if self._drafter:
+            self._drafter.note_tokens(outputs, ended)
+            if generated and len(step.tokens) == len(outputs):
+                self._drafter.note_step(len(set(step.slots)), len(outputs), generated, seconds)
         return step, deltas
 
     def end(self, ids: Iterable[int], reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
@@ -213,10 +244,28 @@ class Scheduler:
         step.forced += forced
         self._outputs += [sequence] * len(forced)
         sequence.computed = stop
+        self.counters.computed_tokens += stop - start
         self._publish(sequence, start, min(stop, len(tokens)))
         if stop == length:
             sequence.in_flight, sequence.last_output = sequence.in_flight + 1, len(self._outputs) - 1
         return stop == length
+
+    def _drafts(self, decoding: list[Sequence]) -> list[list[int]]:
+        return self._drafter.drafts(decoding, self.limits.max_running - len(decoding)) if self._drafter else []
+
+    def _add_draft(self, sequence: Sequence, draft: list[int]) -> None:
+        """Follows a sample's own row. Nothing counts as computed until a guess has proved right."""
+        step, size, start = self._step, self.limits.page_tokens, sequence.computed
+        while start + len(draft) > len(sequence.pages) * size and self.pool.available > len(self.running):
+            self._append_page(sequence, self.pool.allocate())
+        draft = draft[: len(sequence.pages) * size - start]
+        step.output_sources += range(len(step.tokens), len(step.tokens) + len(draft))
+        step.tokens += draft
+        step.positions += range(start, start + len(draft))
+        step.slots += [sequence.slot] * len(draft)
+        step.forced += [-1] * len(draft)
+        self._outputs += [sequence] * len(draft)
+        self.counters.drafted_tokens += len(draft)
 
     def _publish(self, sequence: Sequence, start: int, stop: int) -> None:
         """Indexes the pages that hold the tokens before `stop`."""

@@ -18,6 +18,7 @@ class Sequence:
         earlier = request.outputs[sibling]
         self.tokens = request.prompt_ids + earlier if earlier else request.prompt_ids  # shared until it has an output
         self.unsent = self._empty_delta()
+        self.unlearned: list[float] = []  # the logprobs of its last tokens, until a drafter has taken them
         # Siblings share a prompt, so only the first one scores it.
         self.prompt_logprobs: list[float | None] | None = [None] if params.prompt_logprobs and not sibling else None
 
@@ -51,6 +52,7 @@ class Sequence:
         self.in_flight -= 1
         unsent.token_ids.append(token)
         unsent.logprobs.append(drawn.logprobs[output])
+        self.unlearned.append(drawn.logprobs[output] if self.params.temperature else 0.0)
         unsent.weight_versions.append(version)
         if unsent.top_logprobs is not None:
             unsent.top_logprobs.append(drawn.top_logprobs[output])

@@ -9,7 +9,7 @@ import zmq
 from rollout.protocol.errors import EngineUnavailable, InvalidState
 from rollout.protocol.ranks import Cancel, CommitSync, Control, LoopMessage, OpenSync, Outputs, SteerSync, Submit
 from rollout.protocol.results import ModelInfo, Status
-from rollout.scheduler.scheduler import Limits, Scheduler
+from rollout.scheduler.scheduler import Scheduler
 from rollout.worker.pulse import Pulse
 from rollout.worker.stepper import Stepper
 from rollout.worker.swap import Swap
@@ -17,9 +17,9 @@ from rollout.worker.team import Team
 
 
 class Leader:
-    def __init__(self, info: ModelInfo, limits: Limits, team: Team, pulse: Pulse) -> None:
+    def __init__(self, info: ModelInfo, scheduler: Scheduler, team: Team, pulse: Pulse) -> None:
         self._info, self._pulse = info, pulse
-        self._scheduler = Scheduler(limits)
+        self._scheduler = scheduler
         self._stepper = Stepper(self._scheduler, team, pulse)
         self._swap = Swap(self._scheduler, self._stepper, pulse, info.staging)
         self._paused = self._asleep = False
@@ -75,8 +75,7 @@ class Leader:
                 "The engine has no weights: they were discarded, never loaded, or left half written by a failed sync. "
                 "Send a complete sync"
             )
-        for request in message.requests:
-            self._scheduler.add(request)
+        self._scheduler.add(message.requests)
 
     def _control(self, message: Control) -> Any:
         match message.action:

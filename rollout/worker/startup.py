@@ -8,12 +8,15 @@ import torch
 import zmq
 from huggingface_hub import snapshot_download
 
+from rollout.kernels.cpu.ngrams import NgramTable
 from rollout.models.config import read_config
 from rollout.models.sharding import layout_of, shard_of
 from rollout.protocol.errors import StartupError
 from rollout.protocol.post import address_of
 from rollout.protocol.ranks import Lead, RankSettings, Ready
 from rollout.protocol.results import ModelInfo
+from rollout.scheduler.drafts import Drafter
+from rollout.scheduler.scheduler import Scheduler
 from rollout.weights.checkpoint import Checkpoint, checkpoint_files
 from rollout.weights.layout import DTYPES
 from rollout.weights.store import WeightStore
@@ -74,6 +77,7 @@ def serve(settings: RankSettings, pulse: Pulse) -> None:
         check_kernels(choose_ops(options, config, device, dtype, threads), config, shard)
         runner = Runner(config, shard, ops, plan.limits, store, peers)
         runner.warm_up()
+        drafter = Drafter(NgramTable()) if options.speculation and not rank else None
 
     info = ModelInfo(
         model=options.model,
@@ -98,4 +102,4 @@ def serve(settings: RankSettings, pulse: Pulse) -> None:
     else:
         addresses = msgspec.msgpack.decode(inbox.recv(), type=Lead).followers
         team = Team([settings.post.outbox(context, address) for address in addresses], runner, pulse)
-        Leader(info, plan.limits, team, pulse).run(inbox)
+        Leader(info, Scheduler(plan.limits, drafter), team, pulse).run(inbox)

@@ -41,10 +41,10 @@ class Stepper:
     def _collect(self) -> None:
         drawn = self._team.run(Collect())
         assert drawn
-        step, deltas = self._scheduler.accept(drawn, self.version)
+        self.last_step_end = time.perf_counter()
+        seconds, self._busy_since = self.last_step_end - self._busy_since, self.last_step_end
+        step, deltas = self._scheduler.accept(drawn, self.version, seconds)
         if deltas:
             self._pulse.send(Outputs(deltas))
-        self.last_step_end = time.perf_counter()
         if len(step.tokens) == len(step.output_sources):
-            self.usual_step_seconds = self.last_step_end - self._busy_since
-        self._busy_since = self.last_step_end
+            self.usual_step_seconds = seconds

@@ -24,7 +24,7 @@ from rollout.kernels.cpu.simd import I32, I64, Floats, Longs, address, primitive
 from rollout.kernels.cpu.target import IS_ARM
 from rollout.kernels.interface import RowCount, Weight
 
-Argument = torch.Tensor | Weight | RowCount | int | float | None
+Argument = torch.Tensor | np.ndarray | Weight | RowCount | int | float | None
 
 _MAX_ARGUMENTS = 20
 _ENTRY = 2 + _MAX_ARGUMENTS  # the kernel's address, its number of shares, its arguments
@@ -37,6 +37,8 @@ def word(argument: Argument) -> int:
     match argument:
         case torch.Tensor():
             return argument.data_ptr()
+        case np.ndarray():
+            return int(argument.ctypes.data)
         case Weight():
             return argument.data.data_ptr()
         case RowCount():

@@ -6,6 +6,7 @@ states and writes the output. With no splitting a row's blocks are folded in ord
 so its bits do not depend on the batch.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from rollout.kernels.interface import PAGE_TOKENS, HostBatch
 
 BLOCK_ALIGNMENT = 64  # items start on multiples of this, and the kernel's blocks divide it
 _LEAST_SPLIT = 256
+_FEW_ROWS = 16
 
 
 class Item(NamedTuple):
@@ -70,8 +72,11 @@ def most_states(rows: int, splits: int, tile_rows: int) -> int:
 
 def plan_items(host: HostBatch, tile_rows: int, splits: int) -> Items:
     """`splits` is how many items would fill the GPU, or 0 never to split."""
-    items, samples = Items([], [], []), segments(host)
-    singles = next((index for index, (_, rows) in enumerate(samples) if rows > 1), len(samples))
+    items, samples = Items([], [], []), deque(segments(host))
+    # A sample with a few drafted rows is read like a group: once, and split if it is long.
+    while samples and samples[0][1] <= _FEW_ROWS and sum(samples[0]) <= len(host.page_table):
+        samples.popleft()
+    singles = samples[0][0] if samples else len(host.slots)
     stops: list[int] = (host.positions + 1).tolist()
     groups = prefix_groups(host, singles, tile_rows)
     reading = sum(stops[:singles]) - sum((size - 1) * shared for _, size, shared in groups)
@@ -91,7 +96,7 @@ def plan_items(host: HostBatch, tile_rows: int, splits: int) -> Items:
             items.single.append(Item(row, 1, shared + count * span, stops[row], state, len(shared_starts) + count))
             state += states
 
-    for first, rows in samples[singles:]:
+    for first, rows in samples:
         for row in range(first, first + rows, tile_rows):
             height = min(tile_rows, first + rows - row)
             items.tiled.append(Item(row, height, 0, stops[row + height - 1], 0, 0))

@@ -1,0 +1,30 @@
+"""Times vLLM for `throughput.py`, in the Python that `install-vllm` makes: a JSON line in, tokens a second out."""
+
+import json
+import os
+import sys
+import time
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # vLLM logs to standard output
+    os.environ |= {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_KVCACHE_SPACE": "4",
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+    }
+    import vllm
+
+    engine = vllm.LLM(sys.argv[1], dtype=sys.argv[2], max_model_len=2048, enable_prefix_caching=True)
+    for line in sys.stdin:
+        work, settings = json.loads(line)
+        engine.reset_prefix_cache()
+        params = [vllm.SamplingParams(max_tokens=n, logprobs=0, detokenize=False, **settings) for _, n in work]
+        started = time.perf_counter()
+        results = engine.generate([{"prompt_token_ids": prompt} for prompt, _ in work], params, use_tqdm=False)
+        tokens = sum(len(result.outputs[0].token_ids) for result in results)
+        print(tokens / (time.perf_counter() - started), file=answers, flush=True)

@@ -1,0 +1,122 @@
+"""What tends to follow a run of tokens: a hash table of fixed size, where newer entries overwrite older ones.
+
+A context is the last few tokens, at several levels of length, some within one prompt's family and some across all.
+An entry holds the likeliest token seen after its context, with a score that follows that token's probability.
+Every token that is learned is first guessed, which measures how often each kind of entry is right.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from rollout.kernels.cpu.compiler import compiled, helper
+from rollout.kernels.cpu.simd import Floats, Ints, Longs
+from rollout.kernels.cpu.tape import invoke
+
+CONTEXT = 16
+_LENGTHS, _PER_FAMILY = (1, 2, 3, 5, 8, CONTEXT), (0, 0, 0, 0, 0, 1)
+_LEVELS, _GRADES = len(_LENGTHS), 8
+_ENTRIES = 1 << 23  # of 8 bytes: 32 bits of the context's hash, a token in 24 and its score in 8
+_MULTIPLIER = 0x5851F42D4C957F2D
+_REMEMBERED_TRIALS = 400
+_UNKNOWN_PROBABILITY = 0.5  # of a prompt's tokens
+
+
+@helper
+def _look_up(table: Longs, after: Ints, family: int, keys: Longs) -> int:
+    """Notes the key of each context that ends before `after`. Returns the highest level that has an entry, or -1."""
+    state, taken, deepest = 0, 0, -1
+    for level in range(_LEVELS):
+        while taken < _LENGTHS[level]:
+            taken += 1
+            state = (state + (after + -taken)[0] + 2) * _MULTIPLIER
+            state ^= state >> 29 & 0x7FFFFFFFF
+        keys[level] = (state + family * _PER_FAMILY[level]) * _MULTIPLIER
+        keys[level] ^= keys[level] >> 32 & 0xFFFFFFFF
+    for level in range(_LEVELS):
+        if table[keys[level] & _ENTRIES - 1] >> 32 == keys[level] >> 32:
+            deepest = level
+    return deepest
+
+
+@helper
+def _record_of(deepest: int, level: int, entry: int) -> int:
+    """Where the hits and the trials of this kind of entry are counted."""
+    return 2 * ((deepest * _LEVELS + level) * _GRADES + (entry & 255) * _GRADES // 256)
+
+
+def _learn(table: Longs, records: Floats, keys: Longs, tokens: Ints, logprobs: Floats, runs: Longs, count: int) -> None:
+    for run in range(count):
+        family, start, stop = runs[3 * run], runs[3 * run + 1], runs[3 * run + 2]
+        for index in range(start, stop):
+            token, was_drawn = tokens[index], not math.isnan(logprobs[index])
+            score = int(255 * min(1, math.exp(logprobs[index]) if was_drawn else _UNKNOWN_PROBABILITY))
+            deepest = _look_up(table, tokens + index, family, keys)
+            for level in range(_LEVELS):
+                place, check = keys[level] & _ENTRIES - 1, keys[level] >> 32
+                entry, best, best_score = table[place], token, score
+                if entry >> 32 == check:
+                    known, known_score = entry >> 8 & 0xFFFFFF, entry & 255
+                    if was_drawn:
+                        record = records + _record_of(deepest, level, entry)
+                        kept = 1 - 1 / _REMEMBERED_TRIALS
+                        record[0], record[1] = record[0] * kept + (known == token), record[1] * kept + 1
+                    if known == token:
+                        best_score = (known_score + score + 1) // 2
+                    else:  # here the known token had at most the probability that this one left
+                        known_score = (known_score + min(known_score, 255 - score) * 2 // 3) // 2
+                        if known_score >= score:
+                            best, best_score = known, known_score
+                table[place] = check << 32 | best << 8 | best_score
+
+
+def _guess(
+    table: Longs, records: Floats, keys: Longs, lines: Ints, families: Longs, count: int, depth: int, chances: Floats
+) -> None:
+    """Each line has a context and then room for `depth` tokens. `chances` comes filled with the least worth having."""
+    for line in range(count):
+        chance = 1.0
+        for index in range(depth):
+            after, best = lines + (line * (CONTEXT + depth) + CONTEXT + index), 0.0
+            deepest = _look_up(table, after, families[line], keys)
+            for level in range(deepest + 1):
+                entry = table[keys[level] & _ENTRIES - 1]
+                record = records + _record_of(deepest, level, entry)
+                if entry >> 32 == keys[level] >> 32 and record[0] > best * record[1]:
+                    best, after[0] = record[0] / record[1], entry >> 8 & 0xFFFFFF
+            chance *= best
+            if chance <= chances[line * depth + index]:
+                break
+            chances[line * depth + index] = chance
+
+
+class NgramTable:
+    context = CONTEXT
+
+    def __init__(self) -> None:
+        self._learn, self._guess = compiled(_learn), compiled(_guess)
+        scores, trust = (np.arange(_GRADES) + 0.5) / _GRADES, np.linspace(0.4, 0.95, _LEVELS)
+        records = np.full((_LEVELS, _LEVELS, _GRADES, 2), 3, np.float32)  # a first opinion, worth three trials
+        records[..., 0] *= trust[:, None] * scores
+        self._state = (np.zeros(_ENTRIES, np.int64), records, np.zeros(_LEVELS, np.int64))
+
+    def learn(self, runs: list[tuple[int, list[int], list[float]]]) -> None:
+        tokens: list[int] = []
+        logprobs: list[float] = []
+        bounds = []
+        for family, run, known in runs:
+            padding = CONTEXT + len(known) - len(run)
+            tokens += [-1] * padding + run
+            logprobs += [0.0] * CONTEXT + known
+            bounds.append((family, len(tokens) - len(known), len(tokens)))
+        arrays = (np.array(tokens, np.int32), np.array(logprobs, np.float32), np.array(bounds, np.int64))
+        invoke(self._learn, *self._state, *arrays, len(runs))
+
+    def guess(self, contexts: list[tuple[int, list[int]]], depth: int, least: float) -> tuple[np.ndarray, np.ndarray]:
+        lines = np.array([[-1] * (CONTEXT - len(tokens)) + tokens + [0] * depth for _, tokens in contexts], np.int32)
+        families = np.array([family for family, _ in contexts], np.int64)
+        chances = np.full((len(lines), depth), least, np.float32)
+        invoke(self._guess, *self._state, lines, families, len(lines), depth, chances)
+        return lines[:, CONTEXT:], chances - np.float32(least)
