@@ -29,18 +29,21 @@ def compared(engines, calls):
     return seconds[1] / seconds[0], accepted / max(drafted, 1)
 
 
-def gains(temperatures=(1.0, 0.6)):
-    """Yields a name and the result of `compared`. An epoch is one prompt at a time, 4 samples, with new seeds."""
-    for temperature in temperatures:
+def gains():
+    """Yields a name and the result of `compared`. A tail is a few new samples of a prompt that has had 8 before."""
+    for temperature in (1.0, 0.6):
         with Engine(SMALL, device="cpu") as drafting, Engine(SMALL, device="cpu", speculation=False) as plain:
-            for task, questions in TASKS.items():
-                for epoch in (1, 2):
-                    params = SamplingParams(n=4, max_tokens=256, temperature=temperature, seed=epoch)
-                    calls = [([[{"role": "user", "content": question}]], params) for question in questions]
-                    yield f"{task}, temperature {temperature}, epoch {epoch}", *compared([drafting, plain], calls)
             for name in ("tail", "group") * (temperature == 1):
                 calls = []
                 for work in (work_of(SMALL, name, round) for round in range(3)):
                     params = [SamplingParams(max_tokens=n, ignore_eos=True, seed=i) for i, (_, n) in enumerate(work)]
                     calls.append(([prompt for prompt, _ in work], params))
-                yield f"`{name}`, temperature 1.0", *compared([drafting, plain], calls)
+                yield f"`{name}` workload, temperature 1.0", *compared([drafting, plain], calls)
+            for task, questions in TASKS.items():
+                chats = [[{"role": "user", "content": question}] for question in questions]
+                drafting.generate(chats, SamplingParams(n=8, max_tokens=256, temperature=temperature, seed=0))
+                plain.generate(chats, SamplingParams(max_tokens=1))  # so that both have the prompts cached
+                for samples in (1, 2, 4):
+                    params = SamplingParams(n=samples, max_tokens=256, temperature=temperature, seed=samples)
+                    name = f"{task}, temperature {temperature}, tail of {samples}"
+                    yield name, *compared([drafting, plain], [([chat], params) for chat in chats])

@@ -9,6 +9,7 @@ from rollout.protocol.plan import Drawn
 from rollout.protocol.ranks import Request
 from rollout.protocol.results import Completion
 from rollout.scheduler.scheduler import Limits, Scheduler
+from rollout.scheduler.step_cost import StepCost
 
 PAGE, STOP = 4, 0
 
@@ -20,12 +21,12 @@ def next_token(prefix, seed):
 class Clairvoyant:
     """A drafter that is mostly right."""
 
-    def __init__(self, rng):
-        self.rng = rng
-        self.note_tokens = self.note_step = lambda *_: None
+    def __init__(self, rng, most_rows):
+        self.rng, self.most_rows, self.cost = rng, most_rows, StepCost(most_rows)
+        self.note_tokens = lambda *_: None
 
-    def drafts(self, sequences, spare_rows):
-        drafts = []
+    def drafts(self, sequences):
+        drafts, spare_rows = [], self.most_rows - len(sequences)
         for sequence in sequences if self.rng.random() < 0.6 else ():
             tokens = list(sequence.tokens)
             while len(tokens) < min(sequence.max_length - 1, sequence.length + min(spare_rows, 6)):
@@ -124,7 +125,7 @@ def test_any_order_of_events_gives_every_sample_its_own_tokens(seed):
     rng, accepted = random.Random(seed), 0
     for _ in range(30):
         running = rng.randint(1, 8)
-        run = Simulation(rng.choice([7, 12, 40]), running, running + rng.choice([0, 3, 30]), Clairvoyant(rng))
+        run = Simulation(rng.choice([7, 12, 40]), running, running + rng.choice([0, 3, 30]), Clairvoyant(rng, running))
         stem = [rng.randrange(3) for _ in range(20)]
         for _ in range(80):
             event = rng.random()

@@ -88,7 +88,7 @@ class Scheduler:
         prefilling = [s for s in self.running.values() if s.computed < s.length - 1]
         decoding = [s for s in self.running.values() if s.computed + 1 == s.length < s.max_length]
         decoding.sort(key=attrgetter("family"))  # attention reads a shared page once for adjacent rows
-        drafts = self._drafts(decoding) if not prefilling and not self._next_in_queue() else []
+        drafts = self._drafter.drafts(decoding) if self._drafter and not (prefilling or self._next_in_queue()) else []
         self._checks_drafts = bool(drafts)
         if drafts:
             for sequence, draft in zip(decoding, drafts, strict=True):
@@ -137,7 +137,7 @@ class Scheduler:
         if self._drafter:
             self._drafter.note_tokens(outputs, ended)
             if generated and len(step.tokens) == len(outputs):
-                self._drafter.note_step(len(set(step.slots)), len(outputs), generated, seconds)
+                self._drafter.cost.note(len(outputs), seconds)
         return step, deltas
 
     def end(self, ids: Iterable[int], reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
@@ -249,9 +249,6 @@ class Scheduler:
         if stop == length:
             sequence.in_flight, sequence.last_output = sequence.in_flight + 1, len(self._outputs) - 1
         return stop == length
-
-    def _drafts(self, decoding: list[Sequence]) -> list[list[int]]:
-        return self._drafter.drafts(decoding, self.limits.max_running - len(decoding)) if self._drafter else []
 
     def _add_draft(self, sequence: Sequence, draft: list[int]) -> None:
         """Follows a sample's own row. Nothing counts as computed until a guess has proved right."""

@@ -77,7 +77,7 @@ def serve(settings: RankSettings, pulse: Pulse) -> None:
         check_kernels(choose_ops(options, config, device, dtype, threads), config, shard)
         runner = Runner(config, shard, ops, plan.limits, store, peers)
         runner.warm_up()
-        drafter = Drafter(NgramTable()) if options.speculation and not rank else None
+        drafter = Drafter(NgramTable(), options.max_running) if options.speculation and not rank else None
 
     info = ModelInfo(
         model=options.model,

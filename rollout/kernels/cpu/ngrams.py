@@ -12,15 +12,16 @@ import math
 import numpy as np
 
 from rollout.kernels.cpu.compiler import compiled, helper
-from rollout.kernels.cpu.simd import Floats, Ints, Longs
+from rollout.kernels.cpu.simd import Floats, Ints, Longs, as_double
 from rollout.kernels.cpu.tape import invoke
 
 CONTEXT = 16
-_LENGTHS, _PER_FAMILY = (1, 2, 3, 5, 8, CONTEXT), (0, 0, 0, 0, 0, 1)
+_LENGTHS, _PER_FAMILY = (1, 2, 3, 6, CONTEXT), (0, 0, 1, 0, 1)
 _LEVELS, _GRADES = len(_LENGTHS), 8
 _ENTRIES = 1 << 23  # of 8 bytes: 32 bits of the context's hash, a token in 24 and its score in 8
 _MULTIPLIER = 0x5851F42D4C957F2D
 _REMEMBERED_TRIALS = 400
+_WINNERS_SHARE = 0.94  # the best of several estimates tends to be too high
 _UNKNOWN_PROBABILITY = 0.5  # of a prompt's tokens
 
 
@@ -73,9 +74,17 @@ def _learn(table: Longs, records: Floats, keys: Longs, tokens: Ints, logprobs: F
 
 
 def _guess(
-    table: Longs, records: Floats, keys: Longs, lines: Ints, families: Longs, count: int, depth: int, chances: Floats
+    table: Longs,
+    records: Floats,
+    keys: Longs,
+    lines: Ints,
+    families: Longs,
+    count: int,
+    depth: int,
+    least: int,
+    chances: Floats,
 ) -> None:
-    """Each line has a context and then room for `depth` tokens. `chances` comes filled with the least worth having."""
+    """Each line has a context and then room for `depth` tokens."""
     for line in range(count):
         chance = 1.0
         for index in range(depth):
@@ -86,8 +95,8 @@ def _guess(
                 record = records + _record_of(deepest, level, entry)
                 if entry >> 32 == keys[level] >> 32 and record[0] > best * record[1]:
                     best, after[0] = record[0] / record[1], entry >> 8 & 0xFFFFFF
-            chance *= best
-            if chance <= chances[line * depth + index]:
+            chance *= best * _WINNERS_SHARE
+            if chance < as_double(least):
                 break
             chances[line * depth + index] = chance
 
@@ -117,6 +126,6 @@ class NgramTable:
     def guess(self, contexts: list[tuple[int, list[int]]], depth: int, least: float) -> tuple[np.ndarray, np.ndarray]:
         lines = np.array([[-1] * (CONTEXT - len(tokens)) + tokens + [0] * depth for _, tokens in contexts], np.int32)
         families = np.array([family for family, _ in contexts], np.int64)
-        chances = np.full((len(lines), depth), least, np.float32)
-        invoke(self._guess, *self._state, lines, families, len(lines), depth, chances)
-        return lines[:, CONTEXT:], chances - np.float32(least)
+        chances = np.zeros((len(lines), depth), np.float32)
+        invoke(self._guess, *self._state, lines, families, len(lines), depth, least, chances)
+        return lines[:, CONTEXT:], chances
