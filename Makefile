@@ -30,7 +30,8 @@ bench: $(VENV)/.installed
 	$(BIN)/rollout bench
 
 compare: $(VENV)/.installed .venv-vllm/.installed
-	$(BIN)/python benchmarks/compare.py .venv-vllm/bin/python
+	$(BIN)/pip install -q matplotlib
+	$(BIN)/python benchmarks/compare.py .venv-vllm/bin/python $(FLAGS)
 
 # With the Python that is already there: it installs and downloads nothing.
 gpu-check:

@@ -24,14 +24,13 @@ SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "
 FORCED, ROUNDS = {"ignore_eos": True}, 3
 TOPICS = ["rainbows", "a hash table", "bread", "the tides", "inflation", "a violin", "vaccines", "a glacier"]
 QUESTIONS = ["Explain {} to a child.", "Give three facts about {}.", "Write a short poem about {}."]
-CASES = {  # by model and dtype: a name, a workload and sampling settings
-    (SMALL, "bfloat16"): [
+CASES = {  # by model: a name, a workload and sampling settings
+    SMALL: [
         *((name, name, FORCED) for name in workloads.SHAPES),
         ("group, top-p 0.95", "group", FORCED | {"top_p": 0.95}),
         ("chat, to its own EOS", "chat", {"ignore_eos": False}),
     ],
-    (SMALL, "float32"): [(f"{name}, float32", name, FORCED) for name in workloads.SHAPES],
-    (LARGER, "bfloat16"): [(f"{name}, 360M", name, FORCED) for name in workloads.SHAPES],
+    LARGER: [(f"{name}, 360M", name, FORCED) for name in workloads.SHAPES],
 }
 
 
@@ -46,13 +45,13 @@ def work_of(model, workload, round):
 
 @contextlib.contextmanager
 def vllm(python, model, dtype):
-    """Yields a function like `tokens_per_second`. Between calls its processes are stopped, in case they poll."""
+    """Yields a function from work to the rate and the first sample. Its processes are stopped between calls."""
 
     def rate(work, **settings):
         for member in family:
             member.resume()
         print(json.dumps([work, settings]), file=process.stdin, flush=True)
-        result = float(process.stdout.readline())
+        result = json.loads(process.stdout.readline())
         family[:] = [process, *process.children(recursive=True)]
         for member in family:
             member.suspend()
@@ -67,21 +66,39 @@ def vllm(python, model, dtype):
             member.kill()
 
 
+def one_round(model, work, settings, engines, peers, machine):
+    """Rates, ratios to vLLM's, and how far its logprobs are from float32 ones."""
+    result, ours = {}, engines["bfloat16"]
+    for dtype, peer in peers.items():
+        result[f"vLLM {dtype}"], tokens, logprobs = peer(work, **settings)
+        scoring = SamplingParams(max_tokens=1, prompt_logprobs=True)
+        truth = engines["float32"].generate([work[0][0] + tokens], scoring)[0].prompt_logprobs[-len(tokens) :]
+        result[f"vLLM {dtype} error"] = max(abs(a - b) for a, b in zip(logprobs, truth, strict=True))
+    result["ours"] = tokens_per_second(ours, work, **settings)
+    result |= {f"over {dtype}": result["ours"] / result[f"vLLM {dtype}"] for dtype in peers}
+    if settings["ignore_eos"]:
+        least = roofline.least_seconds(work, read_config(folder_of(model), False), machine, 2, 4)
+        result["of roofline"] = result["ours"] * least / sum(length for _, length in work)
+    if (model, settings) == (SMALL, FORCED):
+        result["float32 over float32"] = tokens_per_second(engines["float32"], work) / result["vLLM float32"]
+    return result
+
+
 def against_vllm(python):
-    """Yields each case's name, and the median over rounds of: our rate, vLLM's, their ratio, our share of roofline."""
-    for (model, dtype), cases in CASES.items():
-        with Engine(model, device="cpu", dtype=dtype) as engine, vllm(python, model, dtype) as peer:
-            warm_up = [(prompt[:100], 8) for prompt, _ in work_of(model, "group", ROUNDS)]
-            tokens_per_second(engine, warm_up, top_p=0.9), peer(warm_up, top_p=0.9), peer(warm_up)
-            machine = roofline.measure_machine("cpu", DTYPES[dtype], engine.status().threads)
-            limits = (read_config(folder_of(model), False), machine, DTYPES[dtype].itemsize, 4)
+    """Yields each case's name, and the medians of `one_round`."""
+    for model, cases in CASES.items():
+        with contextlib.ExitStack() as stack:
+            engines, peers = {}, {}
+            for dtype in ("bfloat16", "float32"):
+                engines[dtype] = stack.enter_context(Engine(model, device="cpu", dtype=dtype))
+                peers[dtype] = stack.enter_context(vllm(python, model, dtype))
+                warm_up = [(prompt[:100], 4) for prompt, _ in work_of(model, "group", ROUNDS)]
+                peers[dtype](warm_up, top_p=0.9), peers[dtype](warm_up), tokens_per_second(engines[dtype], warm_up)
+            machine = roofline.measure_machine("cpu", DTYPES["bfloat16"], engines["bfloat16"].status().threads)
             for name, workload, settings in cases:
-                rounds = []
-                for work in (work_of(model, workload, round) for round in range(ROUNDS)):
-                    ours, theirs = tokens_per_second(engine, work, **settings), peer(work, **settings)
-                    limit = sum(length for _, length in work) / roofline.least_seconds(work, *limits)
-                    rounds.append((ours, theirs, ours / theirs, ours / limit * settings["ignore_eos"]))
-                yield name, *map(statistics.median, zip(*rounds, strict=True))
+                works = (work_of(model, workload, round) for round in range(ROUNDS))
+                rounds = [one_round(model, work, settings, engines, peers, machine) for work in works]
+                yield name, {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
 
 
 async def http_against_embedded():

@@ -1,4 +1,4 @@
-"""Times vLLM for `throughput.py`, in the Python that `install-vllm` makes: a JSON line in, tokens a second out."""
+"""Times vLLM for `throughput.py`, in the Python that `install-vllm` makes: a line of JSON in, and one out."""
 
 import json
 import os
@@ -26,5 +26,7 @@ if __name__ == "__main__":
         params = [vllm.SamplingParams(max_tokens=n, logprobs=0, detokenize=False, **settings) for _, n in work]
         started = time.perf_counter()
         results = engine.generate([{"prompt_token_ids": prompt} for prompt, _ in work], params, use_tqdm=False)
-        tokens = sum(len(result.outputs[0].token_ids) for result in results)
-        print(tokens / (time.perf_counter() - started), file=answers, flush=True)
+        rate = sum(len(result.outputs[0].token_ids) for result in results) / (time.perf_counter() - started)
+        first = results[0].outputs[0]
+        logprobs = [each[token].logprob for token, each in zip(first.token_ids, first.logprobs, strict=True)]
+        print(json.dumps([rate, list(first.token_ids), logprobs]), file=answers, flush=True)

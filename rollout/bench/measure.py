@@ -10,7 +10,7 @@ import torch
 from rollout.api.blocking import BlockingApi
 from rollout.bench import roofline, workloads
 from rollout.engine.sources import folder_of, load_text
-from rollout.models.config import read_config
+from rollout.models.config import ModelConfig, read_config
 from rollout.models.sharding import layout_of, shard_of
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.options import EngineOptions
@@ -45,7 +45,12 @@ def tokens_per_second(engine: BlockingApi, work: workloads.Work, **params: Any) 
     return sum(len(sample.token_ids) for sample in samples) / seconds
 
 
-def _sync_seconds(engine: BlockingApi, weights: dict[str, torch.Tensor]) -> dict[str, float]:
+def random_weights(config: ModelConfig, dtype: torch.dtype, device: str) -> dict[str, torch.Tensor]:
+    places = layout_of(config, shard_of(config, 0, 1)).places
+    return {name: torch.rand(place.shape, dtype=dtype, device=device) / 32 for name, place in places.items()}
+
+
+def sync_seconds(engine: BlockingApi, weights: dict[str, torch.Tensor]) -> dict[str, float]:
     copies = [torch.ones_like(tensor) for tensor in weights.values()]
     seconds = {"plain copy": roofline.best_seconds(lambda: torch._foreach_copy_(copies, list(weights.values())))}
     for transport in ("ipc", "broadcast", "http"):
@@ -68,10 +73,8 @@ def measure(model: str, names: list[str], sync: bool, **options: Any) -> Results
         works = {name: workloads.build(workloads.SHAPES[name], ids) for name in names}
         rates = {name: tokens_per_second(client, work) for name, work in works.items()}
         machine = roofline.measure_machine(status.device, dtype, threads)
-        places = layout_of(config, shard_of(config, 0, 1)).places if sync else {}
-        weights = {name: torch.rand(p.shape, dtype=dtype, device=status.device) for name, p in places.items()}
-        sync_seconds = _sync_seconds(client, weights) if sync else {}
-
+        weights = random_weights(config, dtype, status.device) if sync else {}
+        syncs = sync_seconds(client, weights) if sync else {}
     sizes = (dtype.itemsize, 4 if status.device == "cpu" else dtype.itemsize)
     limits = {
         name: sum(length for _, length in work) / roofline.least_seconds(work, config, machine, *sizes)
@@ -79,4 +82,4 @@ def measure(model: str, names: list[str], sync: bool, **options: Any) -> Results
     }
     setting = f"{model}, {status.dtype}, {status.device}" + f", {threads} threads" * (status.device == "cpu")
     sync_bytes = sum(tensor.nbytes for tensor in weights.values())
-    return Results(setting, startup_seconds, machine, rates, limits, sync_bytes, sync_seconds)
+    return Results(setting, startup_seconds, machine, rates, limits, sync_bytes, syncs)

@@ -24,10 +24,11 @@ def parse_dtype(tensor_name: str, name: str) -> torch.dtype:
 
 def slice_of(values: Tensor, first_row: int, kept: Slice) -> tuple[int, Tensor]:
     """What a rank keeps of whole rows that start at `first_row`, and the row where that starts."""
-    rows = kept.rows_among(first_row, len(values))
-    if len(rows) < len(values):
+    shape = values.shape
+    rows = kept.rows_among(first_row, shape[0])
+    if len(rows) < shape[0]:
         values = values[rows.start - first_row :][: len(rows)]
-    if values.dim() > 1 and kept.stop_column - kept.first_column < values.shape[1]:
+    if len(shape) > 1 and kept.stop_column - kept.first_column < shape[1]:
         values = values[:, kept.first_column : kept.stop_column]
     return rows.start, values
 

@@ -1,5 +1,6 @@
 """How a rank's memory is divided, decided before any of it is taken."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +17,8 @@ from rollout.scheduler.scheduler import Limits
 from rollout.weights.store import weight_blocks
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-_BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 128 << 20}
+_BUCKET_MEGABYTES = {"cpu": (8, 32), "cuda": (128, 128)}
+_BUCKETS = 12  # within those bounds: each costs a round trip, and the first and the last overlap nothing
 _KV_SHARE = 0.25  # of what is free after the weights; the rest is for a co-located trainer
 _STAGING_SHARE = 0.5  # by default both copies of the weights must fit in this much of the free memory
 
@@ -43,6 +45,12 @@ def kv_block(config: ModelConfig, shard: Shard, ops: Ops, pages: int) -> Block:
     return (len(config.windows), pages, ops.page_values(shard.heads)), ops.activation_dtype
 
 
+def _bucket_bytes(config: ModelConfig, ops: Ops) -> int:
+    values = sum(map(math.prod, layout_of(config, shard_of(config, 0, 1)).parameters.values()))
+    least, most = _BUCKET_MEGABYTES[ops.device.type]
+    return min(most, max(least, values * ops.weight_dtype.itemsize // _BUCKETS >> 20)) << 20
+
+
 def _gigabytes(count: float) -> str:
     return f"{count / 1e9:.2f} GB"
 
@@ -56,7 +64,7 @@ class Needs:
         self.limits = Limits(PAGE_TOKENS, 0, length, options.max_running, step_tokens)
         self.weights = arena_bytes(weight_blocks(layout_of(config, shard), ops))
         blocks = working_blocks(config, shard, ops, self.limits)
-        self.working = arena_bytes(list(blocks.values())) + SLOTS * _BUCKET_BYTES[ops.device.type]
+        self.working = arena_bytes(list(blocks.values())) + SLOTS * _bucket_bytes(config, ops)
         self.page = arena_bytes([kv_block(config, shard, ops, 1)])
         self.tokens = options.kv_cache_tokens or options.max_model_len or min(length, 1024)
         self.kv = (self.tokens // PAGE_TOKENS + 2) * self.page
@@ -94,4 +102,4 @@ def plan_memory(options: EngineOptions, config: ModelConfig, ops: Ops, free: int
     tokens = options.kv_cache_tokens or max(needs.tokens, by_default)
     pages = -(-tokens // PAGE_TOKENS) + 1  # one more, so that the longest sample can still copy a page
     limits = replace(needs.limits, pages=pages, max_model_len=min(length, tokens))
-    return MemoryPlan(limits, staging, _BUCKET_BYTES[ops.device.type])
+    return MemoryPlan(limits, staging, _bucket_bytes(config, ops))

@@ -35,6 +35,8 @@ _SPINS_BEFORE_YIELD = 200
 def word(argument: Argument) -> int:
     """How an argument reaches a kernel. A float goes as its bits, which `simd.as_double` reads."""
     match argument:
+        case int():
+            return argument
         case torch.Tensor():
             return argument.data_ptr()
         case np.ndarray():
@@ -45,7 +47,7 @@ def word(argument: Argument) -> int:
             return argument.on_device.data_ptr()
         case float():
             return int(struct.unpack("q", struct.pack("d", argument))[0])
-    return argument or 0
+    return 0
 
 
 @functools.cache
