@@ -194,6 +194,8 @@ def test_attention_matches_and_ignores_the_batch(tuned, heads, normed, window, d
     together = agree(run, tuned(dtype))
     in_chunks = [rows[start : start + 33] for rows in PREFILLS for start in range(0, len(rows), 33)]
     assert torch.equal(together, run(tuned(dtype), in_chunks))
+    with_drafts = [[row for rows in PREFILLS for row in rows[:-2]], PREFILLS[0][-2:] + PREFILLS[1][-2:]]
+    assert torch.equal(together, run(tuned(dtype), [*with_drafts, PREFILLS[2][-2:] + PREFILLS[3][-2:]]))
 
 
 @pytest.mark.parametrize("window", [0, 300])

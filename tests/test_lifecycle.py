@@ -85,6 +85,24 @@ def test_leaving_a_stream_frees_its_samples(either):
     assert either.status().generated_tokens - before < 9 * LONG.max_tokens
 
 
+def test_an_iterator_starts_its_samples_before_it_is_read(either):
+    groups = either.generate_as_completed(PROMPTS, SamplingParams(max_tokens=3))
+    before = either.status().prompt_tokens
+    assert len(list(groups)) == 3 and either.status().prompt_tokens == before
+
+
+def test_samples_wait_for_discarded_weights_and_a_refused_abort_sync_leaves_them(either, model, other):
+    tokens = either.stream(PROMPTS[:1], LONG)
+    with pytest.raises(SyncError, match="Missing"):
+        either.update_weights(dict(list(other.state_dict().items())[:5]), in_flight="abort")
+    either.sleep(discard_weights=True)
+    assert either.status().waiting == 3
+    either.wake()
+    either.update_weights(other, version=3)
+    assert any(delta.weight_versions == [3] for delta in tokens)
+    either.abort()
+
+
 def test_discarded_weights_refuse_generation_until_synced(either, model, other):
     either.sleep(discard_weights=True)
     either.wake()

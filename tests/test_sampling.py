@@ -173,3 +173,21 @@ def test_a_bad_request_names_its_fault(either, arguments, named):
 def test_a_bad_parameter_is_named(field):
     with pytest.raises(InvalidRequest, match=next(iter(field))):
         SamplingParams(**field)
+
+
+def test_a_quota_returns_the_unfinished_groups_which_resume_after_a_sync(either, model, other):
+    params = [SamplingParams(n=2, max_tokens=length, ignore_eos=True, seed=1) for length in (5, 1500, 8)]
+    groups = list(either.generate_as_completed(PROMPTS, params, quota=2))
+    assert [{sample.finish_reason for sample in group} for group in groups] == [{"length"}, {"length"}, {"abort"}]
+    lengths = [len(sample.token_ids) for sample in groups[-1]]
+    assert all(lengths) and bits(either.generate(groups[-1:], params[1])) == bits(either.generate(PROMPTS, params)[2:4])
+
+    either.update_weights(other, version=5)
+    resumed = either.generate(groups[::2], params[1])
+    assert bits(resumed[:2]) == bits(groups[0]), "a finished sample stays as it was"
+    for sample, length in zip(resumed[2:], lengths, strict=True):
+        assert sample.weight_versions == [0] * length + [5] * (1500 - length)
+        assert max(gaps(model, sample)[:length].max(), gaps(other, sample)[length:].max()) < 1e-3
+    groups[-1][0].logprobs.pop()
+    with pytest.raises(InvalidRequest, match="do not match its tokens"):
+        either.generate(groups[-1:], params[1])

@@ -163,3 +163,21 @@ def test_rows_of_equal_prompts_are_adjacent_however_they_arrived():
     run.step()
     first_pages = [run.tables[slot, 0] for slot in run.step().slots]
     assert first_pages == [first_pages[0]] * 3 + [first_pages[-1]] * 3
+
+
+def test_groups_that_ran_longest_before_start_first_and_stay_together():
+    def call(lengths, **params):
+        first, each = len(run.requests), [SamplingParams(max_tokens=length, **params) for _, length in lengths]
+        requests = [
+            Request(first + i, [p], each[i], [first + i], [[]], set(), False) for i, (p, _) in enumerate(lengths)
+        ]
+        run.requests |= {request.first_id: (request.prompt_ids, request.params) for request in requests}
+        run.results |= {request.first_id: Completion() for request in requests}
+        run.scheduler.add(requests)
+        order = [sequence.tokens[0] for sequence in run.scheduler.waiting.values()]
+        run.drain()
+        return order
+
+    run = Simulation()
+    assert call([(1, 3), (2, 9), (3, 20), (1, 12)], ignore_eos=True) == [3, 1, 1, 2]
+    assert call([(2, 30), (4, 30), (1, 30), (3, 30), (5, 2)]) == [3, 4, 1, 2, 5]

@@ -106,6 +106,6 @@ class Status(ModelInfo, kw_only=True):
     computed_tokens: int  # rows that went through the model: prefill, decode and rebuilds
     generated_tokens: int
     preemptions: int
-    drafted_tokens: int  # guesses that were given a row, which `computed_tokens` leaves out
+    drafted_tokens: int  # guesses that were given a row; the wrong ones are not in `computed_tokens`
     accepted_tokens: int  # those that were right, and so saved their sample a step
     replicas: list[ReplicaStatus] = []  # if there are several; counts are then sums over them

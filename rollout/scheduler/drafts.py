@@ -4,8 +4,10 @@ Each checked position draws its token exactly as it would have in a step of its 
 means that the row after it had the right input, so guessing cannot change a token or a logprob.
 """
 
+import itertools
 import math
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -31,10 +33,18 @@ class Guesser(Protocol):
         """[contexts, depth] tokens, and the chance that all up to each are right, or 0 where that is below `least`."""
 
 
+def _shares_to_take() -> Iterator[float]:
+    """Of the rows that seem best. Only a smaller step now and then shows what they really cost."""
+    for trial, share in enumerate(itertools.cycle((0, 0.5, 0.75))):
+        yield from [1] * min(trial + 1, 32)
+        yield share
+
+
 class Drafter:
     def __init__(self, guesser: Guesser, most_rows: int) -> None:
         self.cost = StepCost(most_rows)
         self._guesser, self._most_rows = guesser, most_rows
+        self._shares = _shares_to_take()
         self._prompts: OrderedDict[int, None] = OrderedDict()  # the families whose prompts were learned lately
 
     def note_tokens(self, sequences: list[Sequence], ended: list[Sequence]) -> None:
@@ -60,7 +70,8 @@ class Drafter:
         rates = (1 + chances[lines, depths][likeliest].cumsum() / count) / self.cost.growth(count, len(likeliest))
         if rates.max() < _LEAST_GAIN:
             return []
-        lengths = np.bincount(lines[likeliest[: rates.argmax() + 1]], minlength=count).tolist()
+        taken = int((rates.argmax() + 1) * next(self._shares))
+        lengths = np.bincount(lines[likeliest[:taken]], minlength=count).tolist()
         return [line[s.in_flight :][:n] for s, line, n in zip(sequences, tokens.tolist(), lengths, strict=True)]
 
     def _learn(self, sequences: list[Sequence]) -> None:

@@ -81,21 +81,22 @@ class Scheduler:
             return None
         self._step, self._outputs = step, _ = Step(), []
         self.out_of_room = False
-        for sequence in list(self.running.values()):
-            if sequence.max_length > sequence.length > len(sequence.pages) * self.limits.page_tokens:
+        size = self.limits.page_tokens
+        for sequence in [s for s in self.running.values() if s.computed == len(s.pages) * size]:
+            if sequence.length < sequence.max_length:
                 self._grow(sequence)
-
-        prefilling = [s for s in self.running.values() if s.computed < s.length - 1]
-        decoding = [s for s in self.running.values() if s.computed + 1 == s.length < s.max_length]
+        prefilling = [s for s in self.running.values() if s.computed < len(s.tokens) - 1]
+        decoding = [s for s in self.running.values() if len(s.tokens) - 1 <= s.computed < s.max_length - 1]
         decoding.sort(key=attrgetter("family"))  # attention reads a shared page once for adjacent rows
         drafts = self._drafter.drafts(decoding) if self._drafter and not (prefilling or self._next_in_queue()) else []
         self._checks_drafts = bool(drafts)
-        if drafts:
-            for sequence, draft in zip(decoding, drafts, strict=True):
-                self._add_rows(sequence)
-                self._add_draft(sequence, draft)
+        for sequence, draft in zip(decoding, drafts, strict=False):
+            self._add_decoding([sequence])
+            self._add_draft(sequence, draft)
+        if not drafts:
+            self._add_decoding(decoding)
         # Nothing is admitted behind an unfinished prefill, which is what lets equal prompts always merge.
-        elif all(map(self._add_rows, decoding + prefilling)) and not self.out_of_room:
+        if all(map(self._add_prefill, prefilling)) and not self.out_of_room:
             while (waiting := self._next_in_queue()) and self._admit(waiting):
                 pass
         for source, _ in step.page_copies:
@@ -118,6 +119,7 @@ class Scheduler:
                     continue
                 sequence.computed, sequence.in_flight = sequence.computed + 1, 1
                 self.counters.accepted_tokens += 1
+                self.counters.computed_tokens += 1
             if drawn.tokens[output] < 0:
                 problem = f"The logits after position {step.positions[row]} are not finite"
                 deltas += self.end([sequence.id], "error", problem)
@@ -220,24 +222,41 @@ class Scheduler:
             self._append_page(sequence, page)
         if copied is None:
             sequence.computed = len(shared) * self.limits.page_tokens
-            return self._add_rows(sequence)
+            return self._add_prefill(sequence)
         # The source may be filled by this very step, so the copy follows it and the sample joins the next.
         self._step.page_copies.append((copied, sequence.pages[-1]))
         sequence.computed = len(sequence.tokens) - 1
         return True
 
-    def _add_rows(self, sequence: Sequence) -> bool:
+    def _add_decoding(self, sequences: list[Sequence]) -> None:
+        """A row each, for which a step always has room."""
+        step, size = self._step, self.limits.page_tokens
+        step.output_sources += range(len(step.tokens), len(step.tokens) + len(sequences))
+        step.tokens += [-1 - s.last_output if s.in_flight else s.tokens[-1] for s in sequences]
+        step.positions += [s.computed for s in sequences]
+        step.slots += [s.slot for s in sequences]
+        step.forced += [-1] * len(sequences)
+        for output, sequence in enumerate(sequences, len(self._outputs)):
+            if (sequence.published + 1) * size <= len(sequence.tokens):
+                self._publish(sequence, sequence.computed, len(sequence.tokens))
+            sequence.computed += 1
+            sequence.in_flight += 1
+            sequence.last_output = output
+        self._outputs += sequences
+        self.counters.computed_tokens += len(sequences)
+
+    def _add_prefill(self, sequence: Sequence) -> bool:
         """Adds as much of a sample's uncomputed tokens as the step has room for. Returns whether that was all."""
-        step, tokens, start, length = self._step, sequence.tokens, sequence.computed, sequence.length
+        step, tokens, start, length = self._step, sequence.tokens, sequence.computed, len(sequence.tokens)
         free_outputs = self.limits.max_running - len(self._outputs)
         stop = min(length, start + self.limits.step_tokens - len(step.tokens))
-        if sequence.scores_prompt and not sequence.in_flight:
+        if sequence.scores_prompt:
             stop = min(stop, start + free_outputs)
             forced = [*tokens[start + 1 : stop + 1], -1][: stop - start]
         else:
             stop = min(stop, length - (not free_outputs))
             forced = [-1] * (stop == length)
-        step.tokens += [-1 - sequence.last_output] * (stop - start) if sequence.in_flight else tokens[start:stop]
+        step.tokens += tokens[start:stop]
         step.positions += range(start, stop)
         step.slots += [sequence.slot] * (stop - start)
         step.output_sources += range(len(step.tokens) - len(forced), len(step.tokens))
@@ -245,9 +264,9 @@ class Scheduler:
         self._outputs += [sequence] * len(forced)
         sequence.computed = stop
         self.counters.computed_tokens += stop - start
-        self._publish(sequence, start, min(stop, len(tokens)))
+        self._publish(sequence, start, stop)
         if stop == length:
-            sequence.in_flight, sequence.last_output = sequence.in_flight + 1, len(self._outputs) - 1
+            sequence.in_flight, sequence.last_output = 1, len(self._outputs) - 1
         return stop == length
 
     def _add_draft(self, sequence: Sequence, draft: list[int]) -> None:

@@ -17,7 +17,7 @@ from rollout.scheduler.scheduler import Limits
 from rollout.weights.store import weight_blocks
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-_BUCKET_MEGABYTES = {"cpu": (8, 32), "cuda": (128, 128)}
+_BUCKET_MEGABYTES = {"cpu": (8, 16), "cuda": (128, 128)}
 _BUCKETS = 12  # within those bounds: each costs a round trip, and the first and the last overlap nothing
 _KV_SHARE = 0.25  # of what is free after the weights; the rest is for a co-located trainer
 _STAGING_SHARE = 0.5  # by default both copies of the weights must fit in this much of the free memory

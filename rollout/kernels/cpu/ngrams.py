@@ -18,7 +18,7 @@ from rollout.kernels.cpu.tape import invoke
 CONTEXT = 16
 _LENGTHS, _PER_FAMILY = (1, 2, 3, 6, CONTEXT), (0, 0, 1, 0, 1)
 _LEVELS, _GRADES = len(_LENGTHS), 8
-_ENTRIES = 1 << 23  # of 8 bytes: 32 bits of the context's hash, a token in 24 and its score in 8
+_ENTRIES = 1 << 22  # of 8 bytes: 32 bits of the context's hash, a token in 24 and its score in 8
 _MULTIPLIER = 0x5851F42D4C957F2D
 _REMEMBERED_TRIALS = 400
 _WINNERS_SHARE = 0.94  # the best of several estimates tends to be too high
