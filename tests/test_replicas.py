@@ -1,10 +1,14 @@
 """Several engines as one."""
 
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import torch
 from support import (
+    LONG,
     PROMPTS,
     advance,
     assert_serves,
@@ -18,7 +22,7 @@ from support import (
     wait_until,
 )
 
-from rollout import Engine, EngineUnavailable, SamplingParams, SyncError
+from rollout import Engine, EngineUnavailable, InvalidState, SamplingParams, SyncError
 from trainer_bridge import RolloutClient
 
 LOAD = SamplingParams(n=2, max_tokens=1500, ignore_eos=True, seed=5)
@@ -96,6 +100,41 @@ def test_a_killed_replica_loses_no_request_and_rejoins_at_the_current_version(pa
             assert pool.update_weights(model, transport="broadcast").version == 8
             assert_serves(pool, model, SamplingParams(n=4, max_tokens=5))
             assert states(pool) == ["serving"] * 2 and returned.alone.status().generated_tokens
+
+
+def test_a_sleep_spares_accepted_work_and_refuses_new_blocking_calls(pool):
+    groups = pool.generate_as_completed([[i] for i in range(12)], SamplingParams(n=2, max_tokens=100, ignore_eos=True))
+    next(groups)
+    pool.sleep()
+    with pytest.raises(InvalidState, match="asleep"):
+        pool.generate(PROMPTS)
+    pool.wake()
+    assert len(list(groups)) == 11 and pool.generate(PROMPTS, SamplingParams(max_tokens=1))
+
+
+def test_overlapping_syncs_never_share_a_version(pair, pool, model, other):
+    with RolloutClient([server.url for server in pair]) as second, ThreadPoolExecutor(1) as thread:
+        with pool.sync() as sync:
+            late = thread.submit(second.update_weights, model)
+            time.sleep(0.5)
+            sync.put_all(other)
+        assert isinstance(late.exception(), InvalidState) and sync.report.version == 1
+        assert second.update_weights(model).version == 2
+
+
+def test_an_abort_holds_for_a_frozen_replica_and_a_sync_outlasts_its_return(pair, tiny_folder, model, other):
+    with replica(tiny_folder) as doomed, RolloutClient([pair[0].url, doomed.url], timeout=1) as pool:
+        pool.update_weights(model)
+        with pool.sync(transport="http") as sync:
+            with generating(pool, params=LONG) as future:
+                wait_until(lambda: doomed.alone.status().generated_tokens)
+                doomed.send_signal(signal.SIGSTOP)
+            assert {sample.finish_reason for sample in future.result()} == {"abort"}
+            doomed.kill()
+            with replica(tiny_folder, "--port", doomed.url.rpartition(":")[2]):
+                wait_until(lambda: states(pool)[1] != "down")
+                sync.put_all(other)
+        assert_serves(pool, other)
 
 
 def test_with_every_replica_down_each_is_named():

@@ -146,7 +146,7 @@ class Generations:
             if delta.finish_reason:
                 self._forget(sample_id)
         if overshot:
-            self._ranks.ask_loop(Cancel(overshot))
+            self._ranks.ask_loop(Cancel(overshot, "stop"))
 
     def _add_text(self, track: _Track, delta: SampleDelta) -> None:
         if not track.text:

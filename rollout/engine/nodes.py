@@ -64,16 +64,14 @@ class _Line:
         self._box.heartbeat_ivl, self._box.heartbeat_timeout, self._box.linger = 250, int(1000 * timeout), 250
         self._events = self._box.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         self._box.connect(address)
+        self.accepted = False  # by the other side; known while `broken` is awaited
 
     def send(self, message: Any) -> None:
         self._box.send(msgspec.msgpack.encode(message))
 
-    async def broken(self) -> bool:
-        """Waits for the end of the connection, and returns whether the other side had accepted it."""
-        accepted = False
+    async def broken(self) -> None:
         while parse_monitor_message(await self._events.recv_multipart())["event"] != zmq.EVENT_DISCONNECTED:
-            accepted = True
-        return accepted
+            self.accepted = True
 
     def close(self) -> None:
         self._box.disable_monitor()
@@ -140,7 +138,8 @@ async def run_node(options: EngineOptions, share: HostShare) -> None:
     try:
         while processes or asyncio.get_running_loop().time() < deadline:
             # Read first, so that a last message on its way is still seen.
-            broken = next((watch for watch in lines.values() if watch.done()), None)
+            line = next((each for each in reversed(lines) if each.accepted), line)
+            broken = lines[line].done()
             if await inbox.poll(1000 * _POLL_SECONDS):
                 message = decoder.decode(await inbox.recv())
                 if isinstance(message, Dismiss) and message.problem:
@@ -153,7 +152,7 @@ async def run_node(options: EngineOptions, share: HostShare) -> None:
                 agreed = _Line(post, context, front, options.timeout)  # a connection's timeout cannot be changed
                 lines[agreed] = asyncio.create_task(agreed.broken())
                 log.info("Joined as node %d of %d", options.node_rank, options.nnodes)
-            elif broken and (processes or broken.result()):
+            elif broken and line.accepted:
                 raise EngineUnavailable(f"Node 0 has ended, or has not answered for {options.timeout:g} s")
             elif broken:
                 raise StartupError(f"{options.dist_init_addr} refused this node. Is {KEY_VARIABLE} the same there?")

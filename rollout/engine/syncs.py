@@ -12,6 +12,7 @@ from rollout.engine.ranks import Ranks
 from rollout.protocol.commands import (
     Connected,
     LoadFromDisk,
+    NewVersion,
     Ring,
     SyncBegin,
     SyncCommit,
@@ -75,7 +76,7 @@ class Syncs:
         self._current = sync = _Sync(command)
         self._watch_lease(sync)
         async with self._working_on(sync.id):
-            await self._ranks.ask_loop(OpenSync(command.in_flight, command.partial, first))
+            await self._ranks.ask_loop(OpenSync(command.in_flight, command.partial, first, command.after_epoch))
         info = self._ready.info
         return SyncOpened(
             sync_id=sync.id,
@@ -167,7 +168,7 @@ class Syncs:
         self._ranks.check()
 
     async def load_from_disk(self, command: LoadFromDisk) -> SyncReport:
-        opened = await self.begin(SyncBegin(version=command.version, in_flight=command.in_flight, epoch=command.epoch))
+        opened = await self.begin(SyncBegin(**{name: getattr(command, name) for name in NewVersion.__struct_fields__}))
         async with self._working_on(opened.sync_id) as sync:
             sync.transport = "disk"
             await load_checkpoint(self._ranks, command.folder)

@@ -112,6 +112,7 @@ class NewVersion(Command):
     version: Version | None = None
     in_flight: InFlight = "recompute"
     epoch: Count | None = None  # given where replicas must agree on it
+    after_epoch: Count | None = None  # what `version` was counted from; an engine that is past it refuses
 
 
 class SyncBegin(NewVersion):

@@ -63,6 +63,10 @@ class Failure(msgspec.Struct):
         return _BY_NAME.get(self.type, RolloutError)(self.message)
 
 
+def asleep_error() -> InvalidState:
+    return InvalidState("The engine is asleep, so this call could never return. Call wake() first")
+
+
 def some_of(items: Sequence[str], limit: int = 8) -> str:
     """A list for an error message."""
     return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

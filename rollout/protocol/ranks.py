@@ -68,6 +68,7 @@ class Submit(Message):
 
 class Cancel(Message):
     sample_ids: list[int]
+    reason: Literal["abort", "stop"] = "abort"  # the front finds stop strings
 
 
 class Control(Message):
@@ -82,6 +83,7 @@ class OpenSync(Message):
     in_flight: InFlight
     partial: bool
     first: bool  # the load at start, which may round a checkpoint's few wider tensors
+    after_epoch: int | None
 
 
 class CommitSync(Message):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
@@ -29,6 +30,13 @@ class _Job:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
+    def deliver(self, delta: SampleDelta) -> None:
+        self.samples[delta.index].add(delta)
+        self.outbox.append(delta)
+        if delta.finish_reason:
+            self.unfinished.remove(delta.index)
+        self.changed.set()
+
     def fail(self, error: RolloutError) -> None:
         self.error = self.error or error
         self.changed.set()
@@ -42,6 +50,7 @@ class _Request:
     params: SamplingParams
     indices: list[int]  # of its unfinished samples
     attempts: int = 0
+    aborted: bool = False
 
     @property
     def id(self) -> str:
@@ -65,6 +74,7 @@ class Dispatcher:
         self._queue: OrderedDict[int, list[_Request]] = OrderedDict()  # by family
         self._homes: dict[int, Replica] = {}  # of the families that are running
         self._running: Counter[int] = Counter()
+        self._placed: set[_Request] = set()
         self._on_the_way: set[asyncio.Future[None]] = set()
 
     @property
@@ -101,6 +111,13 @@ class Dispatcher:
                     del self._queue[family]
             for task in job.tasks if job.unfinished else ():
                 task.cancel()
+
+    async def prepare_abort(self, request_ids: list[str] | None) -> None:
+        """After this the replicas can abort them, and none that is lost with its replica starts again."""
+        wanted = set(request_ids or ())
+        for request in itertools.chain(self._placed, *self._queue.values()):
+            request.aborted |= request_ids is None or request.id in wanted
+        await self.hand_over(request_ids)
 
     async def hand_over(self, request_ids: list[str] | None) -> None:
         """Returns when the replicas have these requests, or all, so that what they are told next applies to them."""
@@ -149,7 +166,6 @@ class Dispatcher:
             params=[request.params for request in requests],
             request_ids=[request.id for request in requests],
             stream=job.command.stream or "samples",
-            refuse_if_asleep=job.command.refuse_if_asleep,
             least_epoch=replica.status.epoch,  # in case it has been restarted since it said so
         )
         indices = [index for request in requests for index in request.indices]
@@ -174,19 +190,17 @@ class Dispatcher:
                     settle()
                     for delta in event.deltas if isinstance(event, Progress) else ():
                         delta.index = indices[delta.index]
-                        job.samples[delta.index].add(delta)
-                        job.outbox.append(delta)
+                        job.deliver(delta)
                         if delta.finish_reason in ("stop", "length"):
                             self._forecast.note(families[delta.index], len(job.samples[delta.index].token_ids))
                         if delta.finish_reason:
-                            job.unfinished.remove(delta.index)
                             release(delta.index)
-                    job.changed.set()
                     self.dispatch()
 
         def finish(task: asyncio.Task[None]) -> None:
             settle()
             job.tasks.discard(task)
+            self._placed.difference_update(requests)
             for index in list(families):
                 release(index)
             if isinstance(error := None if task.cancelled() else task.exception(), EngineUnavailable):
@@ -198,12 +212,15 @@ class Dispatcher:
         task = asyncio.create_task(relay())
         task.add_done_callback(finish)
         job.tasks.add(task)
+        self._placed.update(requests)
         self._on_the_way.add(accepted)
 
     def _retry(self, requests: list[_Request], cause: EngineUnavailable) -> None:
         for request in requests:
             request.indices = [index for index in request.indices if index in request.job.unfinished]
             request.attempts += 1
+            while request.aborted and request.indices:
+                request.job.deliver(SampleDelta(index=request.indices.pop(), finish_reason="abort"))
             if request.indices and request.attempts == _ATTEMPTS:
                 request.job.fail(EngineUnavailable(f"A request has lost {_ATTEMPTS} replicas in a row. {cause}"))
         self._enqueue([request for request in requests if request.indices and not request.job.error], first=True)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rollout.protocol import commands
 from rollout.protocol.commands import Command, Generate, Progress, Started
-from rollout.protocol.errors import EngineUnavailable, RolloutError
+from rollout.protocol.errors import EngineUnavailable, RolloutError, asleep_error
 from rollout.protocol.results import ReplicaStatus, Status
 from rollout.replicas.dispatch import Dispatcher
 from rollout.replicas.roster import Opener, Roster
@@ -39,6 +39,10 @@ class Pool:
         async with self._in_order:
             if self._roster.newest and self._roster.newest.epoch < command.least_epoch:
                 raise EngineUnavailable("These replicas have been restarted, and have older weights until a sync")
+            if command.refuse_if_asleep and self._roster.is_asleep:
+                await self._roster.refresh()
+                if self._roster.is_asleep:
+                    raise asleep_error()
             events = self._dispatcher.run(command, await self._on_any(commands.Prepare(generate=command)))
             started = await anext(events)
         async with contextlib.aclosing(events):
@@ -56,14 +60,21 @@ class Pool:
                 return await self._syncs.call(command)
             case commands.Abort():
                 async with self._in_order:
-                    await self._dispatcher.hand_over(command.request_ids)
+                    await self._dispatcher.prepare_abort(command.request_ids)
         if not self._roster.up:
             raise self._roster.why_none_serves()
-        await on_each(self._roster.up, lambda _: command)
+        modes, before = self._roster.modes, dict(self._roster.modes)  # set first, for a replica that is just returning
         if isinstance(command, commands.Pause | commands.Resume):
-            self._roster.modes["pause"] = command
+            modes["pause"] = command
         elif isinstance(command, commands.Sleep) or command == commands.Wake():
-            self._roster.modes["sleep"] = command
+            modes["sleep"] = command
+        try:
+            await on_each(self._roster.up, lambda _: command)
+        except RolloutError:
+            self._roster.modes = before
+            raise
+        if isinstance(command, commands.Sleep):
+            await self._roster.refresh()
         return None
 
     async def close(self) -> None:

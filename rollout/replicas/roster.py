@@ -5,6 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from rollout.protocol.channel import Channel
 from rollout.protocol.commands import Command, GetStatus, Sleep
 from rollout.protocol.errors import EngineUnavailable, InvalidState, RolloutError
@@ -67,6 +69,10 @@ class Roster:
     def up(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.status]
 
+    @property
+    def is_asleep(self) -> bool:
+        return any(replica.status and replica.status.asleep for replica in self.serving)
+
     async def start(self) -> None:
         openings = [asyncio.create_task(self._open(replica)) for replica in self.replicas]
         try:
@@ -84,6 +90,13 @@ class Roster:
 
     async def refresh(self) -> None:
         await asyncio.gather(*(replica.poll() for replica in self.up), return_exceptions=True)
+
+    async def note_commit(self, version: int, epoch: int) -> None:
+        """Older weights are stale from now on, even if every replica that made the commit has died since."""
+        await self.refresh()
+        if self.newest and self.newest.epoch < epoch:
+            self.newest = replace(self.newest, version=version, epoch=epoch, fingerprint="")
+            self._review()
 
     def why_none_serves(self) -> RolloutError:
         if not self.up:
@@ -115,12 +128,12 @@ class Roster:
 
     async def _open(self, replica: Replica) -> None:
         replica.channel = await replica.opener()
-        applied: dict[str, Command] = {}
+        applied: dict[str, Command] | None = None
         while applied != self.modes:
             applied = dict(self.modes)
             for command in applied.values():
                 await replica.call(command)
-        await replica.poll(returning=True)
+            await replica.poll(returning=True)
 
     async def _watch(self, replica: Replica) -> None:
         pause = _POLL_SECONDS

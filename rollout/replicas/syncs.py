@@ -42,9 +42,17 @@ class _Sync:
     def __init__(self, begin: commands.SyncBegin, opened: dict[Replica, SyncOpened]) -> None:
         self.begin, self.ranks = begin, {replica: each.ranks for replica, each in opened.items()}
         self.holds: dict[Replica, asyncio.Task[bool]] = {}
+        self._channels = {replica: replica.channel for replica in opened}
+
+    @property
+    def members(self) -> list[Replica]:
+        """One that has been lost and is back knows nothing of this sync."""
+        if members := [replica for replica in self.ranks if replica.channel is self._channels[replica]]:
+            return members
+        raise EngineUnavailable("Every replica that began this sync has been lost")
 
     async def on_members(self, command_for: Callable[[Replica], Command], all_needed: bool) -> list[Any]:
-        replies = await on_each(list(self.ranks), command_for, all_needed)
+        replies = await on_each(self.members, command_for, all_needed)
         self.ranks = {replica: ranks for replica, ranks in self.ranks.items() if replica in replies}
         return list(replies.values())
 
@@ -60,7 +68,7 @@ class PoolSyncs:
                 return await self._begin(command)
             case commands.LoadFromDisk():
                 numbered = await self._numbered(command)
-                return await self._commit(self._roster.up, numbered, command.in_flight)
+                return await self._commit(self._roster.up, numbered, numbered)
             case commands.SyncAbort():
                 return await self._abort(command.sync_id)
         assert isinstance(command, commands.SyncCommand)
@@ -76,7 +84,7 @@ class PoolSyncs:
             if isinstance(command, commands.SyncPut):
                 await sync.on_members(lambda _: command, all_needed=command.transport == "broadcast")
                 return None
-            return await self._commit(list(sync.ranks), command, sync.begin.in_flight)
+            return await self._commit(sync.members, command, sync.begin)
         except RolloutError:
             await self._abort(command.sync_id)
             raise
@@ -85,8 +93,9 @@ class PoolSyncs:
         await self._roster.refresh()
         if not (newest := self._roster.newest) or not self._roster.up:
             raise self._roster.why_none_serves()
-        version = newest.version + 1 if command.version is None else command.version
-        return replace(command, version=version, epoch=command.epoch or max(newest.epoch + 1, time.time_ns() // 1000))
+        if command.version is None:
+            command = replace(command, version=newest.version + 1, after_epoch=newest.epoch)
+        return replace(command, epoch=command.epoch or max(newest.epoch + 1, time.time_ns() // 1000))
 
     async def _settle(self, in_flight: str) -> None:
         if in_flight in ("wait", "abort"):
@@ -124,7 +133,7 @@ class PoolSyncs:
 
     async def _hold(self, sync: _Sync, command: commands.SyncHold) -> bool:
         """Answers with the first, so that a frozen replica does not cost the others their lease."""
-        for replica in sync.ranks:
+        for replica in sync.members:
             if replica not in sync.holds or sync.holds[replica].done():
                 sync.holds[replica] = asyncio.create_task(replica.call(command))
                 sync.holds[replica].add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -139,15 +148,15 @@ class PoolSyncs:
             raise
         raise self._roster.why_none_serves()
 
-    async def _commit(self, members: list[Replica], command: Command, in_flight: str) -> SyncReport:
+    async def _commit(self, members: list[Replica], command: Command, begin: NewVersion) -> SyncReport:
         """One commit makes the version current. A replica that fails at this point is left stale."""
-        await self._settle(in_flight)
+        await self._settle(begin.in_flight)
         outcomes = await asyncio.gather(*(replica.call(command) for replica in members), return_exceptions=True)
-        await self._roster.refresh()
         if not (reports := [outcome for outcome in outcomes if isinstance(outcome, SyncReport)]):
             raise min(
                 outcomes, key=lambda error: isinstance(error, EngineUnavailable), default=self._roster.why_none_serves()
             )
+        await self._roster.note_commit(reports[0].version, begin.epoch or 0)
         for replica, outcome in zip(members, outcomes, strict=True):
             if isinstance(outcome, BaseException):
                 log.warning("%s has missed a sync, and gets no requests until the next: %s", replica.name, outcome)

@@ -150,6 +150,8 @@ class Scheduler:
                 self._vacate(sequence)
             elif not (sequence := self.waiting.pop(sample_id, None)):
                 continue
+            if reason == "stop":
+                self._forecast.note(sequence.family, len(sequence.tokens) - sequence.prompt_length)
             sequence.unsent.finish_reason, sequence.unsent.error = reason, error
             deltas.append(sequence.take_delta())
         return deltas

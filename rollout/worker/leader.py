@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from rollout.protocol.errors import EngineUnavailable, InvalidState
+from rollout.protocol.errors import EngineUnavailable, InvalidState, asleep_error
 from rollout.protocol.ranks import Cancel, CommitSync, Control, LoopMessage, OpenSync, Outputs, SteerSync, Submit
 from rollout.protocol.results import ModelInfo, Status
 from rollout.scheduler.scheduler import Scheduler
@@ -51,7 +51,7 @@ class Leader:
                     self._submit(message)
                     self._pulse.reply(message.call)
                 case Cancel():
-                    self._pulse.send(Outputs(self._scheduler.end(message.sample_ids, "abort")))
+                    self._pulse.send(Outputs(self._scheduler.end(message.sample_ids, message.reason)))
                     self._pulse.reply(message.call)
                 case Control():
                     self._pulse.reply(message.call, self._control(message))
@@ -69,7 +69,7 @@ class Leader:
         if self._swap.epoch < message.least_epoch:
             raise EngineUnavailable("This replica has been restarted, and has older weights until a complete sync")
         if self._asleep and message.refuse_if_asleep:
-            raise InvalidState("The engine is asleep, so this call could never return. Call wake() first")
+            raise asleep_error()
         if not (self._stepper.has_weights or self._asleep or self._paused or self._swap.open):
             raise InvalidState(
                 "The engine has no weights: they were discarded, never loaded, or left half written by a failed sync. "

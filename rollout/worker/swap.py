@@ -45,6 +45,8 @@ class Swap:
             self._halts += 1 if action == "halt" else -1
 
     def begin(self, message: OpenSync) -> None:
+        if message.after_epoch is not None and self.epoch > message.after_epoch:
+            raise InvalidState("Another sync was committed while this one waited for its turn. Try again")
         if message.partial and not self._stepper.has_weights:
             raise InvalidState("The engine has no whole set of weights to change. Send a complete sync")
         self.open, self._staged = message, self._can_stage and self._stepper.has_weights
