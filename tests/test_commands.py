@@ -68,3 +68,9 @@ def test_an_example_runs(example):
 def test_the_gpu_check_rehearses():
     table = output_of(sys.executable, ROOT / "benchmarks/gpu_check.py", "--rehearse", "--only", "8B", "engine")
     assert all(word in table for word in ("roofline", "transformers", "wake", "passed"))
+
+
+@pytest.mark.slow
+def test_the_readme_example_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert output_of(sys.executable, "-c", code).count("[0, 0") == 4

@@ -39,6 +39,7 @@ from rollout.kernels.cpu.tape import invoke
 from rollout.kernels.cpu.target import LANES, PANEL
 from rollout.kernels.interface import Weight
 
+_READ_AHEAD = 4096  # the processor stops reading ahead at the end of each small page
 _LOW_WORD = 0xFFFFFFFF
 _INFINITY_BITS = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
 _FUSED_CASTS = {torch.float32, torch.bfloat16}
@@ -70,6 +71,7 @@ def _convert_row(source: Incoming, target: Stored, width: int, index: int, tally
     largest_in = largest_out = dropped = lane_numbers() * 0
     sums = as_longs(dropped)
     for i in range(0, width, LANES):
+        simd.prefetch(simd.address(source + i) + _READ_AHEAD)
         bits = load_bits(source + i, width - i)
         largest_in = maximum(largest_in, bits & (1 << 8 * value_bytes(source) - 1) - 1)
         if value_bytes(source) < value_bytes(target):

@@ -94,6 +94,12 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Starts reading a line into the second-level cache. Any address is safe."""
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
 def widen(builder: Any, format: str, bits: Any, high_half: bool = False) -> Any:
     """The floats whose stored bits are in `bits`; 16-bit ones are in the low or the high half of each word."""
     if format == "float32":
@@ -189,6 +195,7 @@ as_longs = primitive(lambda x: longs)(lambda builder, kinds, x: builder.bitcast(
 lane_numbers = primitive(lambda: words)(lambda builder, kinds: WORDS(list(range(LANES))))
 value_bytes = primitive(lambda p: types.int64)(lambda builder, kinds, p: I64(kinds[0].dtype.bitwidth // 8))
 address = primitive(lambda p: types.int64)(lambda builder, kinds, p: builder.ptrtoint(p, I64))
+prefetch = primitive(lambda _: types.void)(lambda builder, kinds, address: emit_prefetch(builder, address))
 as_double = primitive(lambda word: types.float64)(lambda builder, kinds, word: builder.bitcast(word, ir.DoubleType()))
 
 

@@ -11,7 +11,6 @@ from rollout.kernels.cpu.simd import FLOATS, I32, I64, WORDS, primitive
 from rollout.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 
 _VECTORS = PANEL // LANES
-_BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
 def _emit(
@@ -57,11 +56,9 @@ def _emit(
 
     lines = builder.udiv(depth, I64(per_word))
     with cgutils.for_range(builder, lines) as loop:
-        wanted = builder.inttoptr(builder.add(ahead, builder.mul(loop.index, ahead_step)), _BYTE_POINTER)
+        wanted = builder.add(ahead, builder.mul(loop.index, ahead_step))
         for offset in range(0, 4 * PANEL, 64):
-            simd.call(
-                builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(wanted, [I64(offset)]), I32(0), I32(2), I32(1)
-            )
+            simd.emit_prefetch(builder, builder.add(wanted, I64(offset)))
         add_line(loop.index, per_word)
     if per_word == 2:
         with builder.if_then(builder.trunc(depth, ir.IntType(1)), likely=False):
