@@ -105,6 +105,7 @@ def lose_a_rank(url, victim, phase, fate):
         client.update_weights(model := wrapped("fsdp2", **WIDE), version=50)
         for parameter in model.parameters():
             parameter.data.mul_(2)
+        time.sleep(0.3 * (dist.get_rank() != int(victim)))  # so that a victim at `begin` is lost before the call
         started = time.monotonic()
         try:
             client.update_weights(pairs())

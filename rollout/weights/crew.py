@@ -49,16 +49,16 @@ class _BrokenGroup(Exception):
 class RankCrew(Crew):
     def __init__(self, ranks: tuple[int, ...], store: Any) -> None:
         self.ranks, self.rank, self.size = ranks, ranks.index(dist.get_rank()), len(ranks)
-        self._store: Any = dist.PrefixStore(f"rollout/{hash(ranks)}", store.clone())
+        self._trainers_store = store
+        self._store: Any = None
         self._groups: dict[torch.device, GroupThread] = {}
         self._turn = 0
 
     @contextlib.contextmanager
     def working(self, timeout: float) -> Iterator[None]:
-        self._turn += 1
-        while self._store.check([f"missed/{self._turn}"]):  # the others have given that one up
-            self._turn += 1
-        self._timeout, self._watched_at, over, all_came = timeout, time.monotonic(), threading.Event(), False
+        self._timeout, over, all_came = timeout, threading.Event(), False
+        self._turn = self._in_time(self._next_turn)
+        self._watched_at = time.monotonic()
         self._failed: Future[Failure] = Future()
         threading.Thread(target=self._watch, args=(self._turn, self._failed, over), daemon=True).start()
         try:
@@ -68,11 +68,11 @@ class RankCrew(Crew):
         except BaseException as error:
             ours = isinstance(error, RolloutError)
             failure = Failure.of(error if ours else SyncError(f"Trainer rank {self.ranks[self.rank]} raised {error!r}"))
-            with contextlib.suppress(RuntimeError):  # the store's host may be what died
-                if time.monotonic() - self._watched_at < timeout:  # or have frozen
-                    self._post(self._turn, failure)
+            with contextlib.suppress(SyncError):  # the store's host may be what died or froze
+                if time.monotonic() - self._watched_at < timeout:
+                    self._in_time(functools.partial(self._post, self._turn, failure))
                     if not all_came:
-                        self._store.set(f"missed/{self._turn}", "")
+                        self._in_time(functools.partial(self._store.set, f"missed/{self._turn}", ""))
             while self._groups:
                 self._groups.popitem()[1].close()
             raise
@@ -103,30 +103,58 @@ class RankCrew(Crew):
         done: Future[Any] = self._group(values.device).run(lambda g: g.allreduce([values], dist.AllreduceOptions()))
         while not wait([done, self._failed], HEARTBEAT_SECONDS, FIRST_COMPLETED).done:
             if time.monotonic() - self._watched_at > self._timeout:
-                raise SyncError(f"The trainer's store, at its rank 0, has not answered for {self._timeout:g} s")
+                raise self._silent_store()
         if done.done() and not done.exception():
             return
         if done.done():
             self._blame(str(done.exception()))
         raise self._failed.result().error()
 
+    def _in_time(self, job: Callable[[], Any]) -> Any:
+        """A call to a store whose host is frozen never returns, so it is made on a thread that can be abandoned."""
+
+        def run() -> None:
+            try:
+                done.set_result(job())
+            except RuntimeError as error:
+                done.set_exception(SyncError(f"Trainer rank 0, or the store that it hosts, is gone: {error}"))
+
+        done: Future[Any] = Future()
+        threading.Thread(target=run, daemon=True).start()
+        if not wait([done], self._timeout).done:
+            raise self._silent_store()
+        return done.result()
+
+    def _silent_store(self) -> SyncError:
+        return SyncError(f"The trainer's store, at its rank 0, has not answered for {self._timeout:g} s")
+
+    def _next_turn(self) -> int:
+        turn = self._turn + 1
+        if self._store is None:
+            self._store = dist.PrefixStore(f"rollout/{hash(self.ranks)}", self._trainers_store.clone())
+        while self._store.check([f"missed/{turn}"]):  # the others have given that one up
+            turn += 1
+        return turn
+
     def _group(self, device: torch.device) -> GroupThread:
         if device not in self._groups:
-            store = dist.PrefixStore(f"{self._turn}/{device.type}", self._store.clone())
+            store = dist.PrefixStore(f"{self._turn}/{device.type}", self._in_time(self._store.clone))
             join = functools.partial(join_group, store, self.rank, self.size, device, None, NEVER)
             self._groups[device] = GroupThread(join, device, NEVER, _BrokenGroup)
         return self._groups[device]
 
     def _blame(self, cause: str) -> None:
         """Returns if a rank has said why the group broke. Otherwise it raises, naming those that have gone quiet."""
-        try:
-            before = [self._beats(rank) for rank in range(self.size)]
-            if wait([self._failed], 4 * HEARTBEAT_SECONDS).done:
-                return
-            quiet = [self.ranks[rank] for rank in range(self.size) if self._beats(rank) == before[rank]]
-            self._post(self._turn, Failure.of(SyncError(f"Trainer ranks {quiet} are gone: {cause}")))
-        except RuntimeError:
-            raise SyncError(f"Trainer rank 0, or the store that it hosts, is gone: {cause}") from None
+
+        def all_beats() -> list[int]:
+            return list(map(self._beats, range(self.size)))
+
+        before = self._in_time(all_beats)
+        if wait([self._failed], 4 * HEARTBEAT_SECONDS).done:
+            return
+        beats = zip(self.ranks, before, self._in_time(all_beats), strict=True)
+        failure = Failure.of(SyncError(f"Trainer ranks {[rank for rank, a, b in beats if a == b]} are gone: {cause}"))
+        self._in_time(functools.partial(self._post, self._turn, failure))
         if not wait([self._failed], self._timeout).done:
             raise SyncError(f"The trainer's ranks lost each other: {cause}")
 
