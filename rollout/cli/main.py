@@ -55,7 +55,7 @@ def serve(
     staging: Annotated[bool | None, Option(help="Sync into a second copy. By default, if it fits.")] = None,
     initial_weights: InitialWeights = "checkpoint",
     kernels: Kernels = "auto",
-    speculation: Annotated[bool, Option(help="Check guessed tokens when it pays. Results are the same.")] = True,
+    speculation: Annotated[bool, Option(help="Check guessed tokens when that saves time.")] = True,
     deterministic: Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")] = False,
     timeout: Annotated[float | None, Option(help="Seconds without progress before a wait fails.")] = None,
     trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,

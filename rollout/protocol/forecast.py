@@ -2,10 +2,18 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import Protocol, TypeVar
 
 from rollout.protocol.params import SamplingParams
 
 _REMEMBERED_PROMPTS = 100_000
+
+
+class _HasParams(Protocol):
+    params: SamplingParams
+
+
+R = TypeVar("R", bound=_HasParams)
 
 
 def prompt_family(prompt_ids: list[int]) -> int:
@@ -25,11 +33,14 @@ class Forecast:
         if len(self._lengths) > _REMEMBERED_PROMPTS:
             self._lengths.popitem(last=False)
 
-    def longest_first(self, requests: Iterable[tuple[int, SamplingParams]]) -> list[int]:
-        """The families of these requests. Those that are expected to be equally long keep their order."""
-        expected: dict[int, float] = {}
-        for family, params in requests:
-            limit = params.max_tokens or float("inf")
-            length = limit if params.ignore_eos else min(limit, self._lengths.get(family, self._usual or limit))
-            expected[family] = max(length, expected.get(family, 0))
-        return sorted(expected, key=lambda family: -expected[family])
+    def longest_first(self, requests: Iterable[tuple[int, R]]) -> list[tuple[int, R]]:
+        """Orders (family, request) pairs, with each family together. Equally long families keep their order."""
+        families: dict[int, list[R]] = {}
+        for family, request in requests:
+            families.setdefault(family, []).append(request)
+        order = sorted(families, key=lambda family: -max(self._expected(family, r.params) for r in families[family]))
+        return [(family, request) for family in order for request in families[family]]
+
+    def _expected(self, family: int, params: SamplingParams) -> float:
+        limit = params.max_tokens or float("inf")
+        return limit if params.ignore_eos else min(limit, self._lengths.get(family, self._usual or limit))

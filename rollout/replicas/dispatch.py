@@ -90,10 +90,9 @@ class Dispatcher:
                 params = command.params[number] if isinstance(command.params, list) else command.params
                 requests[number] = _Request(job, sample.prompt_ids, prompt_family(sample.prompt_ids), params, [])
             requests[number].indices.append(index)
-        order = self._forecast.longest_first((request.family, request.params) for request in requests.values())
-        places = {family: place for place, family in enumerate(order)}
+        ordered = self._forecast.longest_first((request.family, request) for request in requests.values())
         try:
-            self._enqueue(sorted(requests.values(), key=lambda request: places[request.family]))
+            self._enqueue([request for _, request in ordered])
             yield started
             while job.unfinished or job.outbox:
                 if job.outbox:
@@ -117,12 +116,14 @@ class Dispatcher:
         wanted = set(request_ids or ())
         for request in itertools.chain(self._placed, *self._queue.values()):
             request.aborted |= request_ids is None or request.id in wanted
-        await self.hand_over(request_ids)
+        await self._hand_over([family for family, each in self._queue.items() if any(r.aborted for r in each)])
 
-    async def hand_over(self, request_ids: list[str] | None) -> None:
-        """Returns when the replicas have these requests, or all, so that what they are told next applies to them."""
-        wanted = set(request_ids or ())
-        self._place([f for f, each in self._queue.items() if request_ids is None or any(r.id in wanted for r in each)])
+    async def hand_over_all(self) -> None:
+        await self._hand_over(list(self._queue))
+
+    async def _hand_over(self, families: list[int]) -> None:
+        """Returns when the replicas have their requests, so that what they are told next applies to them."""
+        self._place(families)
         if self._on_the_way:
             await asyncio.wait(self._on_the_way)
 

@@ -99,7 +99,7 @@ class PoolSyncs:
 
     async def _settle(self, in_flight: str) -> None:
         if in_flight in ("wait", "abort"):
-            await self._dispatcher.hand_over(None)
+            await self._dispatcher.hand_over_all()
 
     async def _begin(self, command: commands.SyncBegin) -> SyncOpened:
         sync_id = command.sync_id or secrets.token_hex(8)

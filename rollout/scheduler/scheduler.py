@@ -1,4 +1,4 @@
-"""Continuous batching: first come first served, with chunked prefill, prefix sharing and preemption.
+"""Continuous batching: calls in order of arrival, with chunked prefill, prefix sharing and preemption.
 
 There are no groups here. A page is indexed as soon as a step is planned to fill it, so samples with one prompt
 find each other's pages even within a step, whether they came as siblings or as separate requests. A prompt's
@@ -56,15 +56,11 @@ class Scheduler:
 
     def add(self, requests: list[Request]) -> None:
         """Queues one call's requests behind those of earlier calls."""
-        families: dict[int, list[Request]] = {}
-        for request in requests:
-            families.setdefault(prompt_family(request.prompt_ids), []).append(request)
-        for family in self._forecast.longest_first((f, r.params) for f, each in families.items() for r in each):
-            for request in families[family]:
-                for sibling in range(len(request.seeds)):
-                    sequence = Sequence(request, sibling, family, self.limits.max_model_len)
-                    self.waiting[sequence.id] = sequence
-                    self.counters.prompt_tokens += sequence.prompt_length
+        for family, request in self._forecast.longest_first((prompt_family(r.prompt_ids), r) for r in requests):
+            for sibling in range(len(request.seeds)):
+                sequence = Sequence(request, sibling, family, self.limits.max_model_len)
+                self.waiting[sequence.id] = sequence
+                self.counters.prompt_tokens += sequence.prompt_length
 
     @property
     def has_work(self) -> bool:

@@ -46,6 +46,10 @@ class _BrokenGroup(Exception):
     pass
 
 
+def _lost_store(error: RuntimeError) -> SyncError:
+    return SyncError(f"Trainer rank 0, or the store that it hosts, is gone: {error}")
+
+
 class RankCrew(Crew):
     def __init__(self, ranks: tuple[int, ...], store: Any) -> None:
         self.ranks, self.rank, self.size = ranks, ranks.index(dist.get_rank()), len(ranks)
@@ -117,7 +121,7 @@ class RankCrew(Crew):
             try:
                 done.set_result(job())
             except RuntimeError as error:
-                done.set_exception(SyncError(f"Trainer rank 0, or the store that it hosts, is gone: {error}"))
+                done.set_exception(_lost_store(error))
 
         done: Future[Any] = Future()
         threading.Thread(target=run, daemon=True).start()
@@ -183,7 +187,7 @@ class RankCrew(Crew):
                     return
             failed.set_result(msgspec.json.decode(self._store.get(f"failure/{turn}"), type=Failure))
         except RuntimeError as error:
-            failed.set_result(Failure.of(SyncError(f"Trainer rank 0, or the store that it hosts, is gone: {error}")))
+            failed.set_result(Failure.of(_lost_store(error)))
 
 
 _ALONE = Crew()

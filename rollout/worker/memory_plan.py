@@ -64,7 +64,8 @@ class Needs:
         self.limits = Limits(PAGE_TOKENS, 0, length, options.max_running, step_tokens)
         self.weights = arena_bytes(weight_blocks(layout_of(config, shard), ops))
         blocks = working_blocks(config, shard, ops, self.limits)
-        self.working = arena_bytes(list(blocks.values())) + SLOTS * _bucket_bytes(config, ops)
+        self.bucket = _bucket_bytes(config, ops)
+        self.working = arena_bytes(list(blocks.values())) + SLOTS * self.bucket
         self.page = arena_bytes([kv_block(config, shard, ops, 1)])
         self.tokens = options.kv_cache_tokens or options.max_model_len or min(length, 1024)
         self.kv = (self.tokens // PAGE_TOKENS + 2) * self.page
@@ -102,4 +103,4 @@ def plan_memory(options: EngineOptions, config: ModelConfig, ops: Ops, free: int
     tokens = options.kv_cache_tokens or max(needs.tokens, by_default)
     pages = -(-tokens // PAGE_TOKENS) + 1  # one more, so that the longest sample can still copy a page
     limits = replace(needs.limits, pages=pages, max_model_len=min(length, tokens))
-    return MemoryPlan(limits, staging, _bucket_bytes(config, ops))
+    return MemoryPlan(limits, staging, needs.bucket)

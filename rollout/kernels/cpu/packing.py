@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from rollout.kernels.checked_copy import KEY_MULTIPLIER
+from rollout.kernels.checked_copy import KEY_MULTIPLIER, as_rows
 from rollout.kernels.cpu import simd
 from rollout.kernels.cpu.compiler import compiled, helper
 from rollout.kernels.cpu.simd import (
@@ -129,13 +129,13 @@ def _pack(
 
 
 def _run(kernel: Any, source: Tensor, dtype: torch.dtype, index: int, stride: int, tally: Tensor, *rest: Any) -> None:
+    source = as_rows(source)
     if source.dtype != dtype and {source.dtype, dtype} != _FUSED_CASTS:
         exact, source = source, source.to(dtype)
         tally[2] |= not torch.equal(source.to(exact.dtype), exact)
-    if source.stride(-1) != 1:
+    if source.stride(1) != 1:
         source = source.contiguous()
-    rows, width = (1, *source.shape)[-2:]
-    invoke(compiled(kernel, dtype, source.dtype), source, source.stride(0), rows, width, index, stride, tally, *rest)
+    invoke(compiled(kernel, dtype, source.dtype), source, source.stride(0), *source.shape, index, stride, tally, *rest)
 
 
 def copy(source: Tensor, target: Tensor, first_index: int, index_stride: int, tally: Tensor) -> None:
