@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-slow test-namespaces lint bench compare gpu-check
+.PHONY: demo test test-slow test-namespaces test-trl test-verl lint bench compare gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/rollout demo
@@ -19,6 +19,12 @@ test-slow: $(VENV)/.installed-dev
 
 test-namespaces: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m namespaces
+
+test-trl: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m trl
+
+test-verl: $(VENV)/.installed-dev .venv-verl/.installed
+	VERL_PYTHON=$(CURDIR)/.venv-verl/bin/python $(BIN)/pytest -q -m verl
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -44,6 +50,12 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv-verl/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q '$(TORCH)'
+	$(@D)/bin/pip install -q -e '.[verl]'
 	touch $@
 
 .venv-vllm/.installed:
