@@ -247,6 +247,8 @@ def sample(ops, logits, seen=None, **settings):
         {"min_p": 0.05},
         {"min_p": 1},
         {"forced": 4},
+        {"temperature": 0.7, "top_k": 3, "unfiltered": 1},
+        {"top_p": 0.5, "unfiltered": 1, "keep_logprobs": 2},
         {"temperature": 1.7, "top_k": 200, "top_p": 0.8, "min_p": 0.1, "penalty": 1.3},
     ],
     ids=str,

@@ -79,6 +79,12 @@ class Front:
                 return await self._syncs.connect(command)
             case commands.SyncPut():
                 return await self._syncs.put(command)
+            case commands.JoinGroup():
+                return await self._syncs.set_group(command.name, command.rendezvous)
+            case commands.LeaveGroup():
+                return await self._syncs.set_group(command.name, None)
+            case commands.SyncReceive():
+                return await self._syncs.receive(command)
             case commands.SyncHold():
                 return await self._syncs.hold(command.sync_id)
             case commands.SyncCommit():

@@ -13,12 +13,14 @@ from rollout.protocol.commands import (
     Connected,
     LoadFromDisk,
     NewVersion,
+    Rendezvous,
     Ring,
     SyncBegin,
     SyncCommit,
     SyncConnect,
     SyncOpened,
     SyncPut,
+    SyncReceive,
 )
 from rollout.protocol.errors import InvalidRequest, InvalidState, RolloutError, SyncError, some_of
 from rollout.protocol.ranks import (
@@ -30,7 +32,9 @@ from rollout.protocol.ranks import (
     OpenSync,
     Put,
     Randomise,
+    Receive,
     Received,
+    SetGroup,
     SteerSync,
 )
 from rollout.protocol.results import SyncReport
@@ -113,6 +117,17 @@ class Syncs:
             sync.buckets, sync.transport = sync.buckets + 1, command.transport
             sync.bucket_sent.set()
             await written
+
+    async def set_group(self, name: str, rendezvous: Rendezvous | None) -> None:
+        await self._ranks.ask_receivers(SetGroup(name, rendezvous))
+
+    async def receive(self, command: SyncReceive) -> None:
+        async with self._working_on(command.sync_id) as sync, self._apart_from_steps(broadcasts=True):
+            sync.transport, receive = "broadcast", Receive(command.group, command.tensors, command.flattened)
+            # Every rank must take every broadcast before a refusal aborts the sync, or the trainer would wait forever.
+            asked = (self._ranks.ask_receiver(ready.rank, receive) for ready in self._ranks.ready)
+            for error in filter(None, await asyncio.gather(*asked, return_exceptions=True)):
+                raise error
 
     async def _next_bucket(self, sync: _Sync) -> None:
         sync.bucket_sent.clear()

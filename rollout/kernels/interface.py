@@ -113,10 +113,11 @@ class Draw(IntEnum):
     TOP_P = 2
     MIN_P = 3
     PENALTY = 4
-    KEEP_LOGPROBS = 5  # if set, the row of logits is overwritten with the distribution's logprobs
-    SLOT = 6  # the row's line of `seen`
-    UNIFORM = 7  # in [0, 1): the token is the one at this point of the cumulative distribution
-    FORCED = 8  # a token to score instead of drawing one, or -1
+    KEEP_LOGPROBS = 5  # overwrites the row of logits with logprobs: 1 those of the kept tokens, 2 those of all
+    UNFILTERED = 6  # if set, logprobs are normalised over all tokens, and not just over the kept ones
+    SLOT = 7  # the row's line of `seen`
+    UNIFORM = 8  # in [0, 1): the token is the one at this point of the cumulative distribution
+    FORCED = 9  # a token to score instead of drawing one, or -1
 
 
 class Ops(ABC):

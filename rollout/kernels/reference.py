@@ -133,6 +133,9 @@ class ReferenceOps(PlainLayout):
             else:
                 cumulative = distribution.exp().cumsum(0)
                 token = int((cumulative <= draw[Draw.UNIFORM] * cumulative[-1]).sum())
+            if draw[Draw.UNFILTERED]:
+                kept = (distribution > -math.inf) | (draw[Draw.KEEP_LOGPROBS] > 1)
+                distribution = _filtered_logprobs(scores, draw[Draw.TEMPERATURE], 0, 1, 0).where(kept, -math.inf)
             tokens[row], logprobs[row] = token, distribution[token]
             if penalty != 1:
                 history[token] = 1

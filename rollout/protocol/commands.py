@@ -208,6 +208,31 @@ class SyncPut(SyncCommand):
     size: Count = 0
 
 
+class JoinGroup(Command):
+    """Joins a group that a trainer has made with plain torch. It is kept under its name, whatever becomes of syncs."""
+
+    name: str
+    rendezvous: Rendezvous
+
+
+class LeaveGroup(Command):
+    name: str
+
+
+class Announced(msgspec.Struct):
+    name: str
+    dtype: str
+    shape: tuple[Count, ...]
+
+
+class SyncReceive(SyncCommand):
+    """Whole tensors that a joined group's trainer broadcasts one by one or, if `flattened`, as one run of bytes."""
+
+    group: str
+    tensors: list[Announced]
+    flattened: bool = False
+
+
 class SyncHold(SyncCommand):
     """Keeps a sync alive and answers when it ends or after a while. Dropping the connection aborts the sync."""
 

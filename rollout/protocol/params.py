@@ -72,6 +72,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     seed: int | None = None
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    unfiltered_logprobs: bool = False
     return_sampling_mask: bool = False
     return_routed_experts: bool = False
 
@@ -80,7 +81,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             value = getattr(self, name)
             if value is not None or name not in ("max_tokens", "seed"):
                 force_setattr(self, name, checked_number(name, value, *limits))
-        for name in ("ignore_eos", "prompt_logprobs", "return_sampling_mask"):
+        for name in ("ignore_eos", "prompt_logprobs", "unfiltered_logprobs", "return_sampling_mask"):
             if getattr(self, name) not in (True, False):
                 raise InvalidRequest(f"{name} must be true or false, not {getattr(self, name)!r}")
             force_setattr(self, name, bool(getattr(self, name)))

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollout.protocol.commands import HostRing, InFlight, Piece, Rendezvous, Schema, Slice
+from rollout.protocol.commands import Announced, HostRing, InFlight, Piece, Rendezvous, Schema, Slice
 from rollout.protocol.errors import Failure
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.params import SamplingParams
@@ -118,6 +118,17 @@ class Put(Message):
     ring: HostRing | None = None  # where a bucket from disk is
 
 
+class SetGroup(Message):
+    name: str
+    rendezvous: Rendezvous | None  # None leaves the group
+
+
+class Receive(Message):
+    group: str
+    tensors: list[Announced]
+    flattened: bool
+
+
 class OpenFolder(Message):
     """To the one rank that reads for its host."""
 
@@ -152,7 +163,7 @@ class Drop(Message):
     """Stops receiving, for good: once this is answered nothing more of the sync is written."""
 
 
-ReceiverMessage = Connect | Put | OpenFolder | Read | Randomise | Finish | Drop
+ReceiverMessage = Connect | Put | SetGroup | Receive | OpenFolder | Read | Randomise | Finish | Drop
 
 
 # To the front

@@ -56,7 +56,7 @@ class Pool:
                 return await self._status()
             case commands.GetSchema() | commands.Prepare():
                 return await self._on_any(command)
-            case commands.NewVersion() | commands.SyncCommand():
+            case commands.NewVersion() | commands.SyncCommand() | commands.JoinGroup():
                 return await self._syncs.call(command)
             case commands.Abort():
                 async with self._in_order:

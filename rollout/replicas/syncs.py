@@ -1,10 +1,12 @@
 """One sync on every replica. It goes on without one that is lost, unless that breaks the broadcast group."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -36,6 +38,16 @@ async def on_each(
 
     await asyncio.gather(*map(ask, replicas))
     return {replica: replies[replica] for replica in replicas if replica in replies}
+
+
+def _in_its_place(
+    command: commands.SyncConnect | commands.JoinGroup, ranks: dict[Replica, int], replica: Replica
+) -> Command:
+    """A replica's ranks follow those of the replicas before it in a group."""
+    if not (rendezvous := command.rendezvous):
+        return command
+    before = sum(ranks[each] for each in itertools.takewhile(lambda each: each is not replica, ranks))
+    return replace(command, rendezvous=replace(rendezvous, first_rank=rendezvous.first_rank + before))
 
 
 class _Sync:
@@ -71,6 +83,10 @@ class PoolSyncs:
                 return await self._commit(self._roster.up, numbered, numbered)
             case commands.SyncAbort():
                 return await self._abort(command.sync_id)
+            case commands.JoinGroup():
+                ranks = {replica: replica.status.tp_size for replica in self._roster.replicas if replica.status}
+                await on_each(self._roster.replicas, partial(_in_its_place, command, ranks), all_needed=True)
+                return None
         assert isinstance(command, commands.SyncCommand)
         if not (sync := self._current) or sync.begin.sync_id != command.sync_id:
             if isinstance(command, commands.SyncHold):
@@ -83,6 +99,11 @@ class PoolSyncs:
         try:
             if isinstance(command, commands.SyncPut):
                 await sync.on_members(lambda _: command, all_needed=command.transport == "broadcast")
+                return None
+            if isinstance(command, commands.SyncReceive):  # none may be aborted while the trainer still broadcasts
+                received = (replica.call(command) for replica in sync.members)
+                for error in filter(None, await asyncio.gather(*received, return_exceptions=True)):
+                    raise error
                 return None
             return await self._commit(sync.members, command, sync.begin)
         except RolloutError:
@@ -121,12 +142,7 @@ class PoolSyncs:
         return replace(first, ranks=sum(sync.ranks.values()), link_id=link_id)
 
     async def _connect(self, sync: _Sync, command: commands.SyncConnect) -> Connected:
-        def command_for(replica: Replica) -> Command:
-            if not (rendezvous := command.rendezvous):
-                return command
-            before = sum(list(sync.ranks.values())[: list(sync.ranks).index(replica)])
-            return replace(command, rendezvous=replace(rendezvous, first_rank=rendezvous.first_rank + before))
-
+        command_for = partial(_in_its_place, command, sync.ranks)
         links: list[Connected] = await sync.on_members(command_for, all_needed=bool(command.rendezvous))
         rings, slices = [ring for link in links for ring in link.rings], [s for link in links for s in link.slices]
         return Connected(" ".join(link.link_id for link in links), rings, slices)

@@ -1,8 +1,9 @@
 """The `broadcast` transport: one group of a trainer, as rank 0, and every rank of every replica."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -14,22 +15,23 @@ from rollout.protocol.ranks import SLOTS
 from rollout.weights.groups import GroupThread, device_id, join_group, open_store
 
 
+def broken_group(role: str, cause: str) -> SyncError:
+    return SyncError(
+        f"{role} failed in the broadcast group: {cause}. Check that the other side is alive and that both "
+        "can reach each other's ports, or use transport='http'"
+    )
+
+
 class BroadcastGroup:
     """It has buckets of its own, so a transfer that was abandoned can land only where nobody reads."""
 
     def __init__(
         self, role: str, join: Callable[[], object], device: torch.device, bucket_bytes: int, timeout: float
     ) -> None:
-        def explain(cause: str) -> SyncError:
-            return SyncError(
-                f"{role} failed in the broadcast group: {cause}. Check that the other side is alive and that both "
-                "can reach each other's ports, or use transport='http'"
-            )
-
         self.buckets = torch.empty(SLOTS, bucket_bytes, dtype=torch.uint8, device=device)
         if self.buckets.is_cuda:  # the allocator may hand out memory that this stream's queued work still uses
             torch.cuda.current_stream(device).synchronize()
-        self._thread = GroupThread(join, device, timeout, explain)
+        self._thread = GroupThread(join, device, timeout, partial(broken_group, role))
         self.joined = self.transfer(0, 1)  # NCCL connects at the first collective
 
     def transfer(self, slot: int, size: int) -> Future[None]:
@@ -57,10 +59,10 @@ def host_group(
     return group, Rendezvous(address, port, "nccl" if device.type == "cuda" else "gloo", size, 1, device_id(device))
 
 
-def join_trainer(
-    rendezvous: Rendezvous, rank: int, device: torch.device, bucket_bytes: int, timeout: float
-) -> BroadcastGroup:
-    """An engine rank's end."""
+def way_to_trainer(
+    rendezvous: Rendezvous, rank: int, device: torch.device, timeout: float, prefixes: Sequence[str] = ()
+) -> tuple[Callable[[], object], torch.device]:
+    """How an engine rank joins the group, and the device on which it then receives."""
     if rendezvous.backend == "gloo":
         device = torch.device("cpu")
     elif device.type != "cuda":
@@ -77,6 +79,8 @@ def join_trainer(
     def join() -> object:
         store = open_store(rendezvous.host, rendezvous.port, timeout)
         store.set(f"came/{rendezvous.first_rank + rank}", "")
+        for prefix in prefixes:
+            store = dist.PrefixStore(prefix, store)
         return join_group(store, rendezvous.first_rank + rank, rendezvous.size, device, address, timeout)
 
-    return BroadcastGroup(f"Engine rank {rank}", join, device, bucket_bytes, timeout)
+    return join, device

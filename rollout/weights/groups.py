@@ -69,7 +69,7 @@ class GroupThread:
                 torch.cuda.set_stream(torch.cuda.Stream(device))  # or NCCL would wait for the model, and it for NCCL
             self._group = join()
 
-        self._submit(start)
+        self.joined = self._submit(start)
 
     def run(self, collective: Callable[[Any], Any]) -> Future[None]:
         """`collective` starts its work on the group and returns it. After one failure all fail."""

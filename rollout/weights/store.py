@@ -56,6 +56,13 @@ class Transaction:
             self._store(piece.name, *part)
         self.ledger.check_values()  # after this wait the bucket may be filled again
 
+    def write_whole(self, name: str, values: Tensor) -> None:
+        parse_dtype(name, dtype_name(values.dtype))
+        self.ledger.admit([(name, tuple(values.shape), 0, None)])
+        self.write(name, 0, values)
+        self.bytes += values.nbytes
+        self.ledger.check_values()
+
     def write(self, name: str, first_row: int, values: Tensor) -> None:
         """Stores this rank's part of whole rows that the ledger has admitted."""
         self._store(name, *slice_of(values, first_row, self._place(name).kept))

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,14 @@ from rollout.protocol.ranks import (
     Randomise,
     RankSettings,
     Read,
+    Receive,
     Received,
     ReceiverMessage,
+    SetGroup,
 )
-from rollout.weights.broadcast import BroadcastGroup, join_trainer
+from rollout.weights.broadcast import BroadcastGroup, way_to_trainer
 from rollout.weights.checkpoint import Checkpoint, Reader, load_random
+from rollout.weights.named_group import NamedGroup
 from rollout.weights.ring import OwnedRing, map_ring
 from rollout.weights.store import Transaction, WeightStore
 from rollout.worker.pulse import Pulse
@@ -42,6 +46,7 @@ class Receiver:
         self._settings, self._store, self._device, self._pulse = settings, store, device, pulse
         self._bucket_bytes = bucket_bytes
         self._link: OwnedRing | BroadcastGroup | None = None
+        self._groups: dict[str, NamedGroup] = {}
         self._reader: Reader | None = None
         self._disk_rings: dict[str, torch.Tensor] = {}
         self._inbox = settings.post.inbox(zmq.asyncio.Context(), f"weights-{settings.rank}")
@@ -78,6 +83,12 @@ class Receiver:
                     result = await self._connect(message)
                 case Put():
                     await self._put(message, data)
+                    result = None
+                case SetGroup():
+                    await self._set_group(message)
+                    result = None
+                case Receive():
+                    await self._receive(message)
                     result = None
                 case OpenFolder():
                     result = await self._open_folder(Path(message.folder or self._settings.folder))
@@ -117,7 +128,8 @@ class Receiver:
             self._link = OwnedRing(self._bucket_bytes, self._device)
             return self._link.address
         rank, options = self._settings.rank, self._settings.options
-        self._link = join_trainer(message.rendezvous, rank, self._device, self._bucket_bytes, options.timeout)
+        way = way_to_trainer(message.rendezvous, rank, self._device, options.timeout)
+        self._link = BroadcastGroup(f"Engine rank {rank}", *way, self._bucket_bytes, options.timeout)
         await asyncio.wrap_future(self._link.joined)
         return None
 
@@ -136,6 +148,29 @@ class Receiver:
             if isinstance(link, BroadcastGroup):
                 await asyncio.wrap_future(link.transfer(message.slot, message.size))
         await self._write(lambda sync: sync.write_bucket(message.pieces, bucket, sliced=message.transport == "ipc"))
+
+    async def _set_group(self, message: SetGroup) -> None:
+        if old := self._groups.pop(message.name, None):
+            old.close()
+        if message.rendezvous:
+            rank, timeout = self._settings.rank, self._settings.options.timeout
+            self._groups[message.name] = NamedGroup(message.name, message.rendezvous, rank, self._device, timeout)
+            await asyncio.wrap_future(self._groups[message.name].joined)
+        elif not old:
+            raise SyncError(f"No group named {message.name!r:.80} has been joined")
+
+    async def _receive(self, message: Receive) -> None:
+        if not (group := self._groups.get(message.group)):
+            raise SyncError(f"No group named {message.group!r:.80} has been joined")
+        refusal: SyncError | None = None
+        async for name, tensor in group.receive(message.tensors, message.flattened):
+            try:
+                if not refusal:
+                    await self._write(partial(Transaction.write_whole, name=name, values=tensor))
+            except SyncError as error:
+                refusal = error
+        if refusal:
+            raise refusal
 
     async def _open_folder(self, folder: Path) -> OpenedFolder:
         checkpoint = await asyncio.to_thread(Checkpoint, folder)

@@ -76,7 +76,9 @@ class Sampler:
             slot, params = seat.slot, seat.params
             self._params[slot], self._seeds[slot] = params, seat.seed % 2**64
             filters = (params.temperature, params.top_k, params.top_p, params.min_p, params.repetition_penalty)
-            self._settings[slot, : Draw.UNIFORM] = (*filters, bool(params.top_logprobs or params.returns_mask), slot)
+            unfiltered = params.unfiltered_logprobs and params.filters
+            keep = 1 if params.returns_mask else bool(params.top_logprobs) * (1 + unfiltered)
+            self._settings[slot, : Draw.UNIFORM] = (*filters, keep, unfiltered, slot)
         draws = self._settings[slots]
         draws[:, Draw.UNIFORM], draws[:, Draw.FORCED] = uniforms(self._seeds[slots], positions), step.forced
         if max(step.forced, default=-1) >= 0:

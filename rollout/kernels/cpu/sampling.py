@@ -28,7 +28,7 @@ from rollout.kernels.interface import Draw
 BLOCK = 512  # weights are summed in float32 within a block and in float64 across blocks
 _FLOOR = -1e30  # scores are clamped here; the padding past the vocabulary lies below it
 _COLUMNS = len(Draw)
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _SLOT, _UNIFORM, _FORCED = map(int, Draw)
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _UNFILTERED, _SLOT, _UNIFORM, _FORCED = map(int, Draw)
 
 
 def scratch_values(vocabulary: int) -> int:
@@ -165,6 +165,10 @@ def sample(
             token = 0
             while logits[token] < peak:
                 token += 1
+        if draw[_UNFILTERED]:
+            total = _weigh(scores, size, float(_FLOOR), weights, block_sums)
+        if draw[_KEEP_LOGPROBS] > 1:
+            cutoff = _FLOOR
         log_total = lane_max(splat(math.log(total)))
         tokens[row], logprobs[row] = token, scores[token] - log_total
         if penalty != 1:

@@ -6,7 +6,7 @@ import triton.language as tl
 from rollout.kernels.interface import Draw
 
 _COLUMNS = tl.constexpr(len(Draw))
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _SLOT, _UNIFORM, _FORCED = (
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _UNFILTERED, _SLOT, _UNIFORM, _FORCED = (
     tl.constexpr(int(column)) for column in Draw
 )
 _FLOOR = tl.constexpr(-(2.0**100))  # scores are clamped here; the padding past the vocabulary lies below it
@@ -132,6 +132,10 @@ def sample(
     forced = tl.load(draw + _FORCED).to(tl.int32)
     token = tl.where(forced >= 0, forced, token)
 
+    floor = tl.full((), _FLOOR, tl.float32)
+    if tl.load(draw + _UNFILTERED) != 0:
+        total = tl.sum(_block_sums(logits, peak, scale, floor, SIZE, BLOCK, BLOCKS))
+    cutoff = tl.where(tl.load(draw + _KEEP_LOGPROBS) > 1, floor, cutoff)
     log_total = tl.log(total).to(tl.float32)
     tl.store(tokens + row, token)
     tl.store(logprobs + row, _scores(logits, token, peak, scale, SIZE) - log_total)
