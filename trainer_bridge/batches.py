@@ -1,0 +1,103 @@
+"""Samples and episodes as tensors, and their logprobs under the model being trained."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rollout import InvalidRequest, Sample, SamplingParams
+from trainer_bridge.episodes import Episode
+
+Device = torch.device | str | None
+
+
+@dataclass
+class Batch:
+    """The first seven are [rows, columns], and describe the token in the same place: nothing is shifted."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    attention_mask: Tensor  # false on padding
+    loss_mask: Tensor  # true where the engine drew the token
+    logprobs: Tensor  # the engine's; 0 outside `loss_mask`
+    weight_versions: Tensor  # -1 outside `loss_mask`
+    sample_index: Tensor  # so `advantages[batch.sample_index]` has one a token
+    cu_seqlens: Tensor  # [samples + 1]: where each sample starts among the tokens that are not padding
+    sampling_mask: Tensor | None  # [drawn tokens, widest]: the ids that filters kept, filled up with repeats
+
+
+def padded(samples: Sequence[Sample | Episode], device: Device = None, pad_id: int = 0) -> Batch:
+    """A row for each sample, padded on the right."""
+    return _batch(samples, device, pad_id, lambda rows, fill: pad_sequence(rows, True, fill))
+
+
+def packed(samples: Sequence[Sample | Episode], device: Device = None) -> Batch:
+    """One row with no padding. `position_ids` start again at each sample, which is how transformers parts them."""
+    return _batch(samples, device, 0, lambda rows, fill: torch.cat(rows)[None])
+
+
+def _batch(
+    samples: Sequence[Sample | Episode], device: Device, pad_id: int, join: Callable[[list[Tensor], int], Tensor]
+) -> Batch:
+    if not samples:
+        raise InvalidRequest("A batch needs at least one sample")
+    for index, sample in enumerate(samples):
+        if sample.error:
+            raise InvalidRequest(f"samples[{index}] failed, so leave it out: {sample.error}")
+    if len({sample.sampling_mask is None for sample in samples}) > 1:
+        raise InvalidRequest("Either all samples of a batch have a sampling_mask, or none has")
+    lengths = [len(sample.prompt_ids) + len(sample.token_ids) for sample in samples]
+    drawn = [s.loss_mask if isinstance(s, Episode) else [True] * len(s.token_ids) for s in samples]
+
+    def column(rows: Sequence[Sequence[Any]], fill: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        """Rows that leave out the prompt get `fill` there too."""
+        whole = [[*[fill] * (length - len(row)), *row] for row, length in zip(rows, lengths, strict=True)]
+        return join([torch.tensor(row, dtype=dtype) for row in whole], fill).to(device)
+
+    masks = zip(drawn, (sample.sampling_mask for sample in samples), strict=True)
+    kept = [ids for flags, mask in masks if mask for is_drawn, ids in zip(flags, mask, strict=True) if is_drawn]
+    widest = max(map(len, kept), default=0)
+    return Batch(
+        input_ids=column([sample.prompt_ids + sample.token_ids for sample in samples], pad_id),
+        position_ids=column([range(length) for length in lengths], 0),
+        attention_mask=column([[True] * length for length in lengths], False, torch.bool),
+        loss_mask=column(drawn, False, torch.bool),
+        logprobs=column([sample.logprobs for sample in samples], 0, torch.float32),
+        weight_versions=column([sample.weight_versions for sample in samples], -1),
+        sample_index=column([[index] * length for index, length in enumerate(lengths)], 0),
+        cu_seqlens=torch.tensor([0, *lengths], device=device).cumsum(0, dtype=torch.int32),
+        sampling_mask=torch.tensor([i + i[:1] * (widest - len(i)) for i in kept], device=device) if kept else None,
+    )
+
+
+def token_logprobs(model: Any, batch: Batch, params: SamplingParams) -> Tensor:
+    """What `batch.logprobs` would be under `model`, with gradients. `params` are those that drew the samples."""
+    drawn = batch.loss_mask
+    if params.filters and batch.sampling_mask is None and drawn.any():
+        raise InvalidRequest("With top_k, top_p or min_p, sample with return_sampling_mask=True")
+    columns = drawn.any(0).nonzero()[:, 0]
+    # Causal attention never looks at padding on the right, and a mask would hide the packing from transformers.
+    inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
+    logits = model(**inputs, logits_to_keep=columns - 1).logits[drawn[:, columns]].float()
+    if params.repetition_penalty != 1:
+        penalised = torch.where(logits < 0, logits * params.repetition_penalty, logits / params.repetition_penalty)
+        logits = torch.where(_seen(batch, logits.shape[1]), penalised, logits)
+    if params.temperature not in (0, 1):
+        logits = logits / params.temperature
+    if batch.sampling_mask is not None:
+        cut = torch.ones_like(logits, dtype=torch.bool).scatter_(1, batch.sampling_mask, False)
+        logits = logits.masked_fill(cut, -torch.inf)
+    logprobs = -torch.nn.functional.cross_entropy(logits, batch.input_ids[drawn], reduction="none")
+    return torch.zeros_like(batch.logprobs).masked_scatter(drawn, logprobs)
+
+
+def _seen(batch: Batch, vocab_size: int) -> Tensor:
+    """[drawn tokens, vocabulary]: whether an id came earlier in the token's sample."""
+    real, drawn = batch.attention_mask, batch.loss_mask
+    first = batch.input_ids.new_full(((len(batch.cu_seqlens) - 1) * vocab_size,), batch.input_ids.shape[1])
+    places = (batch.sample_index * vocab_size + batch.input_ids)[real]
+    first.scatter_reduce_(0, places, batch.position_ids[real], "amin")
+    return first.view(-1, vocab_size)[batch.sample_index[drawn]] < batch.position_ids[drawn][:, None]

@@ -1,0 +1,122 @@
+"""Conversations of several turns, kept as token ids. What the engine drew is never tokenised again."""
+
+import asyncio
+import inspect
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollout import InvalidRequest, InvalidState, Sample, SamplingParams
+from rollout.api.asynchronous import AsyncApi
+from rollout.protocol.params import checked_number, sample_seed
+from rollout.protocol.results import Completion, FinishReason
+
+Messages = Sequence[dict[str, Any]]
+
+
+class Episode:
+    """Has the fields of a `Sample`, over all turns. `loss_mask` is false on the tokens between the model's turns."""
+
+    def __init__(self, tokenizer: Any, messages: Messages, **template_options: Any) -> None:
+        """`template_options`, such as `tools`, go to the tokenizer's `apply_chat_template`."""
+        self._tokenizer, self._options, self._opening = tokenizer, template_options, list(messages)
+        self._unanswered: list[int] | None = []  # tokens that wait for the model's turn; None right after one
+        self.messages = list(messages)
+        self.prompt_ids = self._encode(self._render(messages))
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.weight_versions: list[int] = []
+        self.loss_mask: list[bool] = []
+        self.sampling_mask: list[list[int]] | None = None
+        self.turns: list[Completion] = []
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+
+    @property
+    def next_prompt(self) -> list[int]:
+        return self.prompt_ids + self.token_ids + (self._unanswered or [])
+
+    def add_sample(self, sample: Sample) -> None:
+        """The model's turn, drawn from `next_prompt`. With no messages in between it extends the turn before."""
+        if sample.prompt_ids != self.next_prompt:
+            raise InvalidRequest("This sample was not drawn from the episode's next_prompt")
+        if self.turns and (sample.sampling_mask is None) != (self.sampling_mask is None):
+            raise InvalidRequest("Either all turns of an episode have a sampling_mask, or none has")
+        between = self._unanswered or []
+        if self._unanswered is not None:
+            self.turns.append(Completion())
+            self.messages.append({"role": "assistant"})
+        self.turns[-1].add(sample)
+        self.messages[-1]["content"] = self.turns[-1].text
+        self.token_ids += between + sample.token_ids
+        self.logprobs += [0.0] * len(between) + sample.logprobs
+        self.weight_versions += [-1] * len(between) + sample.weight_versions
+        self.loss_mask += [False] * len(between) + [True] * len(sample.token_ids)
+        if sample.sampling_mask is not None:
+            self.sampling_mask = [*(self.sampling_mask or []), *([id] for id in between), *sample.sampling_mask]
+        self._unanswered, self.finish_reason, self.error = None, sample.finish_reason, sample.error
+
+    def add_messages(self, messages: Messages) -> None:
+        """All that answers the model's turn: tool results, or a user's reply."""
+        if self._unanswered is not None:
+            raise InvalidState("It is the model's turn. Add all the messages that answer a turn in one call")
+        # Templates rewrite earlier turns (Qwen3's drops their reasoning), so only what follows a stand-in is used.
+        marker = secrets.token_hex(16)
+        parts = self._render([*self._opening, {"role": "assistant", "content": marker}, *messages]).split(marker)
+        if len(parts) != 2:
+            raise InvalidRequest("The chat template must show an assistant's message once, as it is")
+        if parts[1] in self._render([*self._opening, {"role": "assistant", "content": marker}]):
+            raise InvalidRequest(f"The chat template shows nothing for {messages!r:.200}")
+        self._unanswered = self._without_second_ending(self._encode(parts[1]))
+        self.messages += messages
+
+    def _without_second_ending(self, ids: list[int]) -> list[int]:
+        """The template ends the turn, which the model has done itself unless it was cut off."""
+        special = {id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        turn = self.turns[-1]
+        start = next(index for index, id in enumerate(ids) if id in special or self._tokenizer.decode([id]).strip())
+        has_ended = turn.finish_reason == "stop" and turn.token_ids[-1] in special
+        return ids[start + 1 :] if has_ended and ids[start] in special else ids
+
+    def _render(self, messages: Messages) -> str:
+        options = {"tokenize": False, "add_generation_prompt": True} | self._options
+        return str(self._tokenizer.apply_chat_template(list(messages), **options))
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+
+Environment = Callable[[Episode], Messages | Awaitable[Messages | None] | None]
+
+
+async def run_episodes(
+    engine: AsyncApi, episodes: Sequence[Episode], environment: Environment, params: SamplingParams, max_turns: int
+) -> None:
+    """Plays each at its own pace, until `environment` answers a turn with no messages. `params` are for one turn."""
+    if params.n != 1:
+        raise InvalidRequest(f"n must be 1, not {params.n}: make an Episode for each sample of a group")
+    checked_number("max_turns", max_turns, int, 1, 1e9)
+    room = (await engine.status()).max_model_len
+
+    async def play(index: int, episode: Episode) -> None:
+        own = replace(params, seed=sample_seed(params.seed, index, 0))
+        while True:
+            episode.add_sample((await engine.generate([episode.next_prompt], own))[0])
+            if episode.finish_reason in ("abort", "error") or len(episode.turns) >= max_turns:
+                return
+            answer = environment(episode)
+            if not (messages := await answer if inspect.isawaitable(answer) else answer):
+                return
+            episode.add_messages(messages)
+            if len(episode.next_prompt) >= room:
+                episode.finish_reason = "length"
+                return
+
+    tasks = [asyncio.create_task(play(index, episode)) for index, episode in enumerate(episodes)]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
