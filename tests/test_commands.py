@@ -1,7 +1,6 @@
 """The commands as users get them: installed, and run outside the checkout."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 import support
 from support import ROLLOUT, assert_serves, serving
+from word_models import word_model_folder
 
 from trainer_bridge import RolloutClient
 
@@ -58,9 +58,29 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tiny_folder, model,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", ["generate.py", "train.py"])
 def test_an_example_runs(example):
-    assert "version" in output_of(sys.executable, example, env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+    assert "version" in output_of(sys.executable, ROOT / "examples" / example)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param("async_loop.py", marks=pytest.mark.slow),
+        pytest.param("tool_loop.py", marks=pytest.mark.slow),
+        pytest.param("trl_grpo.py", marks=pytest.mark.trl),
+    ],
+)
+def test_a_training_example_runs_on_a_tiny_model(example, tmp_path):
+    printed = output_of(sys.executable, ROOT / "examples" / example, word_model_folder(tmp_path), 3, cwd=tmp_path)
+    gaps = list(map(float, re.findall(r"logprob gap (\S+)", printed)))
+    assert gaps and max(gaps) < 1e-3 and "step 3" in printed
+
+
+@pytest.mark.trl
+def test_the_trl_benchmark_runs(tmp_path):
+    benchmark = ROOT / "benchmarks/trl_generation.py"
+    assert output_of(sys.executable, benchmark, word_model_folder(tmp_path), cwd=tmp_path).count("x |") == 2
 
 
 @pytest.mark.slow

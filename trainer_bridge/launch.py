@@ -97,8 +97,10 @@ def _start(model: Any, options: dict[str, Any]) -> tuple[Session, PrivateServer]
 def launch(model: Any, options: dict[str, Any]) -> tuple[Session, str, str]:
     """Returns, with its URL and key, when the engine serves `model`. A live model's weights are version 0."""
     options = {name: value for name, value in options.items() if value not in (None, "auto")}
+    group = options.pop("group", None)
     timeout, is_live = EngineOptions.parse("", **options).timeout, isinstance(model, nn.Module)
-    crew, sessions = crew_of(model_ranks(model) if is_live else []), list[Session]()
+    ranks = torch.distributed.get_process_group_ranks(group) if group else model_ranks(model) if is_live else []
+    crew, sessions = crew_of(ranks), list[Session]()
 
     def start() -> list[str]:
         session, server = _start(model, options)
@@ -111,7 +113,7 @@ def launch(model: Any, options: dict[str, Any]) -> tuple[Session, str, str]:
         if not sessions:
             sessions.append(Session(connect([url], api_key, timeout), timeout))
         if is_live:
-            sessions[0].sync("auto", version=0).update(model)
+            sessions[0].sync("auto", group, version=0).update(model)
     except BaseException:
         for session in sessions:
             session.close()

@@ -1,0 +1,62 @@
+"""Generation for TRL's GRPOTrainer and RLOOTrainer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import trl
+
+from rollout import InvalidRequest
+from trainer_bridge.client import RolloutClient
+from trainer_bridge.trl.backend import Backend
+from trainer_bridge.trl.settings import check_importance_sampling
+
+__all__ = ["Backend", "attach", "rollout_func"]
+
+_SERIES = "1.21."  # `attach` takes the place of TRL's vLLM backend, whose interface is private
+
+
+def attach(trainer: Any, client: RolloutClient | None = None, **options: Any) -> Backend:
+    """Makes `trainer` generate with `client`, or with a co-located engine that has these options of `Engine`.
+
+    Every process of the job calls this. The co-located engine starts at the first generation.
+    """
+    if not trl.__version__.startswith(_SERIES):
+        raise InvalidRequest(f"attach needs TRL {_SERIES}x, not {trl.__version__}. rollout_func needs no one version")
+    if not isinstance(trainer, trl.GRPOTrainer | trl.RLOOTrainer):
+        raise InvalidRequest(f"attach takes a GRPOTrainer or an RLOOTrainer, not a {type(trainer).__name__}")
+    if trainer.use_vllm:
+        raise InvalidRequest("This trainer already has an engine. Build it with use_vllm=False, and attach once")
+    corrects = getattr(trainer, "vllm_importance_sampling_correction", False)
+    if corrects:
+        check_importance_sampling(trainer)
+    backend = trainer.vllm_generation = Backend(trainer, client, options, with_masks=corrects)
+    # In server mode all processes make the same calls, also those that have no tool turns left.
+    trainer.use_vllm, trainer.vllm_mode, trainer._last_loaded_step = True, "server", -1
+    return backend
+
+
+def rollout_func(client: RolloutClient | None = None, **options: Any) -> Callable[[list[Any], Any], dict[str, Any]]:
+    """For `GRPOTrainer(rollout_func=...)`, TRL's public hook. TRL applies no importance sampling through it."""
+    backends: dict[Any, Backend] = {}
+
+    def generate(prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        if trainer.tools or trainer.use_vllm:
+            raise InvalidRequest("rollout_func cannot go with tools, use_vllm or attach. Use attach alone")
+        if trainer not in backends:
+            backends[trainer] = Backend(trainer, client, options, with_masks=False)
+        prompt_ids = [_prompt_ids(trainer, prompt) for prompt in prompts]
+        completions = backends[trainer].complete(prompt_ids)
+        backends[trainer].sleep()
+        ids, logprobs = [each.token_ids for each in completions], [each.logprobs for each in completions]
+        return {"prompt_ids": prompt_ids, "completion_ids": ids, "logprobs": logprobs}
+
+    return generate
+
+
+def _prompt_ids(trainer: Any, prompt: Any) -> list[int]:
+    tokenizer = trainer.processing_class
+    if isinstance(prompt, str):
+        has_start = tokenizer.bos_token and prompt.startswith(tokenizer.bos_token)
+        return list(tokenizer.encode(prompt, add_special_tokens=not has_start))
+    options = trainer.args.chat_template_kwargs or {}
+    return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False, **options))

@@ -1,0 +1,176 @@
+"""The engine as a TRL trainer drives it. All processes make the same calls, and the first generates for all."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+from transformers import TrainerCallback
+
+from rollout import InvalidRequest, InvalidState, RolloutError, Sample, SamplingParams, SyncReport
+from rollout.protocol.options import EngineOptions
+from rollout.protocol.results import Completion
+from rollout.weights.crew import Crew, crew_of
+from rollout.weights.shards import is_dtensor, model_ranks
+from rollout.worker.machine import free_bytes
+from trainer_bridge.client import RolloutClient
+from trainer_bridge.trl.settings import engine_options, sampling_params
+
+_TRAINING_COPIES = 3  # of each trained parameter: its gradient, and Adam's two moments
+
+
+class Backend(TrainerCallback):
+    """`client` is the engine, once there is one, and `last_sync` the report of the latest sync."""
+
+    def __init__(self, trainer: Any, client: RolloutClient | None, options: dict[str, Any], with_masks: bool) -> None:
+        if client is not None and (options or not isinstance(client, RolloutClient)):
+            raise InvalidRequest("Give a RolloutClient, or else options for a co-located engine")
+        if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
+            raise InvalidRequest("DeepSpeed ZeRO-3 parameters cannot be synced. Use FSDP, or ZeRO stage 1 or 2")
+        sampling_params(trainer, with_masks)
+        self.client, self._owns_client = client, client is None
+        self.last_sync: SyncReport | None = None
+        self._trainer, self._with_masks, self._options = trainer, with_masks, engine_options(trainer) | options
+        self._timeout = EngineOptions.parse("", **self._options).timeout
+        self._group = dist.group.WORLD if trainer.accelerator.num_processes > 1 else None
+        self._sleeps, self._asleep = trainer.args.vllm_enable_sleep_mode, False
+        self._synced_step: int | None = None  # None if the engine may not have the trainer's weights
+        self._phase: tuple[int, bool] | None = None
+        self._calls_in_phase = 0
+        trainer.add_callback(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops a co-located engine. A client that was given stays open."""
+        if self.client and self._owns_client:
+            self.client.close()
+
+    def sync_weights(self) -> None:
+        """Leaves the engine awake, with the trainer's weights and its step as their version."""
+        step, self._synced_step = self._trainer.state.global_step, None
+        if self.client is None:
+            self._launch()
+        self._wake(weights_only=True)
+        self._trainer.accelerator.wait_for_everyone()
+        self.last_sync = self._engine.update_weights(self._trainer.model, version=step, group=self._group)
+        self._wake(weights_only=False)
+        self._synced_step, self._epoch = step, self._by_lead(lambda: self._engine.status().epoch, int)
+
+    def generate(
+        self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
+    ) -> tuple[Any, ...]:
+        """TRL has already repeated each prompt `num_generations` times."""
+        if images and any(images):
+            raise InvalidRequest("The engine takes no images")
+        with profiler or contextlib.nullcontext():
+            completions = self.complete(prompts)
+        logprobs = [[[logprob] for logprob in each.logprobs] for each in completions]
+        has_masks = sampling_params(self._trainer, self._with_masks).returns_mask
+        masks = [each.sampling_mask for each in completions] if has_masks else None
+        return prompts, [each.token_ids for each in completions], logprobs, None, masks
+
+    def complete(self, prompts: list[list[int]]) -> list[Completion]:
+        """One completion for each of this process's prompts, from the trainer's present weights."""
+        if self._synced_step != self._trainer.state.global_step:
+            self.sync_weights()
+        self._wake(weights_only=False)
+        params, parallelism = self._next_params(), self._trainer.accelerator.parallelism_config
+        sharing = parallelism.tp_size if parallelism else 1  # tensor-parallel trainer ranks have one batch
+        with self._together() as crew:
+            batches = crew.each(lambda: prompts, list[list[int]])[::sharing]
+            completions = crew.by_lead(lambda: self._sample([*itertools.chain(*batches)], params), list[Completion])
+        start = sum(map(len, batches[: crew.rank // sharing]))
+        return list(completions[start : start + len(prompts)])
+
+    def sleep(self) -> None:
+        """TRL calls this after each rollout."""
+        if self._sleeps and self.client and not self._asleep:
+            discard = not hasattr(self._trainer.model, "peft_config")  # an adapter's base would have to be sent again
+            self._by_lead(lambda: self._engine.sleep(discard_weights=discard), None)
+            self._asleep, self._synced_step = True, None if discard else self._synced_step
+
+    def on_train_begin(self, *arguments: Any, **state: Any) -> None:
+        if self._group and not self._trainer.is_deepspeed_enabled and not model_ranks(self._trainer.model_wrapped):
+            raise InvalidState(
+                "The model is neither in DDP nor sharded, so each process would train weights of its own. "
+                "transformers leaves it so after evaluate() before train(): use eval_on_start=True in its place"
+            )
+        self.on_train_end()
+
+    def on_train_end(self, *arguments: Any, **state: Any) -> None:
+        """Outside the training loop weights can change while the step does not, as when a checkpoint is loaded."""
+        self._synced_step = self._phase = None
+
+    on_evaluate = on_predict = on_train_end
+
+    @property
+    def _engine(self) -> RolloutClient:
+        assert self.client
+        return self.client
+
+    def _launch(self) -> None:
+        """The engine will sleep unless it and the optimizer leave half of the free memory to activations."""
+        model, accelerator = self._trainer.model, self._trainer.accelerator
+        torch.cuda.empty_cache()
+        accelerator.wait_for_everyone()
+        before = free_bytes(accelerator.device, 1)
+        with accelerator.autocast():  # from which `launch` takes the dtype
+            self.client = RolloutClient.launch(model, group=self._group, **self._options)
+        trained = sum((p.to_local() if is_dtensor(p) else p).nbytes for p in model.parameters() if p.requires_grad)
+        is_tight = free_bytes(accelerator.device, 1) - _TRAINING_COPIES * trained < before / 2
+        with self._together() as crew:
+            self._sleeps |= any(crew.each(lambda: is_tight, bool))
+
+    def _wake(self, weights_only: bool) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self._by_lead(lambda: self._engine.wake(weights_only), None)
+            self._asleep = weights_only
+
+    def _next_params(self) -> SamplingParams:
+        """The seed follows from the place in the run, so a resumed run draws what an unbroken one would."""
+        phase = (self._trainer.state.global_step, self._trainer.model.training)
+        self._phase, self._calls_in_phase = phase, self._calls_in_phase + 1 if phase == self._phase else 0
+        params = sampling_params(self._trainer, self._with_masks)
+        return replace(params, seed=random.Random(f"{params.seed} {phase} {self._calls_in_phase}").getrandbits(63))
+
+    def _sample(self, prompts: list[list[int]], params: SamplingParams) -> list[Sample]:
+        samples, status = self._engine.generate(prompts, params), self._engine.status()
+        versions = {version for sample in samples for version in sample.weight_versions}
+        if status.epoch != self._epoch or versions - {self._synced_step}:
+            raise InvalidState(
+                f"The engine no longer has the weights of step {self._synced_step}, and drew from versions "
+                f"{sorted(versions)}. Something else has synced to it or restarted it"
+            )
+        intended = self._trainer.args.vllm_max_model_length or self._trainer.model.config.max_position_embeddings
+        for sample in samples:
+            if sample.finish_reason in ("error", "abort"):
+                raise RolloutError(f"Prompt {sample.prompt_index} failed: {sample.error or 'it was aborted'}")
+            is_cut = sample.finish_reason == "length" and len(sample.token_ids) != params.max_tokens
+            if is_cut and status.max_model_len < intended:
+                raise InvalidRequest(
+                    f"The engine's max_model_len of {status.max_model_len} cut a sample short of "
+                    "max_completion_length. Raise it, or accept such cuts by setting vllm_max_model_length to it"
+                )
+        return samples
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[Crew]:
+        accelerator = self._trainer.accelerator
+        accelerator.wait_for_everyone()  # a process may be long in its tools or rewards, which is no fault
+        crew = crew_of(list(range(accelerator.num_processes)))
+        with crew.working(self._timeout):
+            yield crew
+
+    def _by_lead(self, job: Callable[[], Any], kind: Any) -> Any:
+        with self._together() as crew:
+            return crew.by_lead(job, kind)

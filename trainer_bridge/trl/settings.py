@@ -1,0 +1,59 @@
+"""A TRL trainer's settings as ours. One that would change the samples is honoured or refused."""
+
+import os
+from typing import Any
+
+from rollout import InvalidRequest, SamplingParams
+
+_SHARED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_AS_IN_VLLM = {*_SHARED, "max_tokens", "stop", "stop_token_ids", "ignore_eos", "seed"}
+_AS_IN_TRANSFORMERS = {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+_WITHOUT_EFFECT = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache", "disable_compile"}
+
+
+def sampling_params(trainer: Any, with_masks: bool) -> SamplingParams:
+    args = trainer.args
+    if args.vllm_structured_outputs_regex is not None:
+        raise InvalidRequest("vllm_structured_outputs_regex cannot be honoured: the engine has no grammars")
+    extra = {_AS_IN_TRANSFORMERS.get(name, name): value for name, value in (args.generation_kwargs or {}).items()}
+    greedy = {} if extra.pop("do_sample", True) else {"temperature": 0}
+    ends = extra.pop("eos_token_id", None)
+    if unknown := extra.keys() - _AS_IN_VLLM - _WITHOUT_EFFECT:
+        raise InvalidRequest(f"These generation_kwargs cannot be honoured: {', '.join(sorted(unknown))}")
+    fields = {name: getattr(trainer, name) for name in _SHARED}
+    fields |= {"max_tokens": trainer.max_completion_length, "seed": args.seed, "return_sampling_mask": with_masks}
+    fields |= {name: extra[name] for name in extra.keys() & _AS_IN_VLLM} | greedy
+    if ends is not None:  # transformers takes these in place of the model's own
+        fields["ignore_eos"], ends = True, [ends] if isinstance(ends, int) else ends
+    elif not fields.get("ignore_eos"):
+        ends = trainer.eos_token_ids
+    fields["stop_token_ids"] = [*(ends or ()), *(fields.get("stop_token_ids") or ())]
+    params = SamplingParams(**{name: value for name, value in fields.items() if value is not None})
+    if params.filters and not with_masks and getattr(args, "off_policy_mask_threshold", None) is not None:
+        raise InvalidRequest(
+            "off_policy_mask_threshold with top_k, top_p or min_p needs sampling masks: "
+            "use attach, with vllm_importance_sampling_correction=True"
+        )
+    return params
+
+
+def check_importance_sampling(trainer: Any) -> None:
+    """TRL's own checks of this kind run only for a trainer that was built with use_vllm=True."""
+    params = sampling_params(trainer, True)
+    if params.repetition_penalty != 1 or params.temperature != trainer.temperature:
+        setting = "repetition_penalty" if params.repetition_penalty != 1 else "a temperature in generation_kwargs"
+        raise InvalidRequest(
+            f"TRL's logprobs leave out {setting}, so its importance sampling would mask or shrink most samples. "
+            "Drop that setting, or set vllm_importance_sampling_correction=False"
+        )
+    if trainer.loss_type == "vespo" and not trainer.vllm_importance_sampling_mode.startswith("token"):
+        raise InvalidRequest("loss_type='vespo' needs vllm_importance_sampling_mode 'token_truncate' or 'token_mask'")
+
+
+def engine_options(trainer: Any) -> dict[str, Any]:
+    """On GPUs, a replica for each share of those that this host's processes train on."""
+    args, on_gpu = trainer.args, trainer.accelerator.device.type == "cuda"
+    options = {"tp_size": args.vllm_tensor_parallel_size, "max_model_len": args.vllm_max_model_length}
+    options |= {"trust_remote_code": args.trust_remote_code, "device": trainer.accelerator.device if on_gpu else "cpu"}
+    gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if on_gpu else 1
+    return options | {"dp_size": max(1, gpus // args.vllm_tensor_parallel_size)}
