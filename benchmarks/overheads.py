@@ -15,7 +15,7 @@ from rollout import Engine, SamplingParams
 from rollout.bench.measure import random_weights, tokens_per_second
 from rollout.engine.sources import folder_of
 from rollout.kernels.cpu.ngrams import NgramTable
-from rollout.models.config import read_config
+from rollout.models.reading import read_config
 from rollout.protocol.plan import Drawn
 from rollout.protocol.ranks import Request
 from rollout.scheduler.drafts import Drafter

@@ -15,7 +15,7 @@ from rollout import SamplingParams
 from rollout.bench.measure import random_weights, sync_seconds
 from rollout.bench.roofline import best_seconds
 from rollout.engine.sources import folder_of
-from rollout.models.config import read_config
+from rollout.models.reading import read_config
 from rollout.weights.groups import join_group
 from trainer_bridge import RolloutClient
 

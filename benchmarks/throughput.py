@@ -16,7 +16,7 @@ from rollout.bench import roofline, workloads
 from rollout.bench.measure import tokens_per_second
 from rollout.engine.sources import folder_of
 from rollout.engine.text import Text
-from rollout.models.config import read_config
+from rollout.models.reading import read_config
 from rollout.weights.layout import DTYPES
 from trainer_bridge import AsyncRolloutClient
 

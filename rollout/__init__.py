@@ -12,18 +12,21 @@ from rollout.protocol.errors import (
     Unauthorized,
 )
 from rollout.protocol.params import SamplingParams
-from rollout.protocol.results import Sample, SampleDelta, Status, SyncReport
+from rollout.protocol.results import RoutedExperts, Sample, SampleDelta, Status, SyncReport
 
 if TYPE_CHECKING:
     from rollout.engine.embedded import AsyncEngine, Engine
+    from rollout.weights.bare_adapter import Adapter
 
 __all__ = [
+    "Adapter",
     "AsyncEngine",
     "Engine",
     "EngineUnavailable",
     "InvalidRequest",
     "InvalidState",
     "RolloutError",
+    "RoutedExperts",
     "Sample",
     "SampleDelta",
     "SamplingParams",
@@ -41,4 +44,8 @@ def __getattr__(name: str) -> Any:
         from rollout.engine import embedded
 
         return getattr(embedded, name)
+    if name == "Adapter":
+        from rollout.weights.bare_adapter import Adapter
+
+        return Adapter
     raise AttributeError(f"module 'rollout' has no attribute {name!r}")

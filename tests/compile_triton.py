@@ -5,20 +5,35 @@ Usage: compile_triton.py CAPABILITY. Prints a line of JSON for each binary.
 
 import json
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
 import triton
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 from rollout.kernels.cuda import copying
 from rollout.kernels.cuda.ops import TritonOps
-from rollout.kernels.interface import Batch, Draw, Heads, HostBatch, Weight
+from rollout.kernels.interface import Batch, Draw, HostBatch, Weight
+from rollout.models.decoder import model_of
+from rollout.models.model import Pass
+from rollout.models.reading import read_config
+from rollout.models.sharding import shard_of
+from rollout.scheduler.scheduler import Limits
+from rollout.weights.adapters import AdapterCopy
+from rollout.worker.memory_plan import working_blocks
 
-SHAPES = {  # hidden, MLP, heads, vocabulary, QK norm
-    "Qwen3-8B": (4096, 12288, Heads(32, 8, 128), 151936, True),
-    "SmolLM2-135M": (576, 1536, Heads(9, 3, 64), 49152, False),
-}
+SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+MODELS = [  # the family, its departures from transformers' defaults, and the ranks
+    ("qwen3", {"intermediate_size": 12288, "num_key_value_heads": 8}, 1),
+    ("llama", SMOL | {"vocab_size": 49152}, 1),
+    ("qwen2_moe", {}, 2),
+    ("phi3", {"partial_rotary_factor": 0.75}, 1),
+    ("deepseek_v3", {"first_k_dense_replace": 0}, 8),
+]
+CPU = torch.device("cpu")
 
 
 class AbsentGpu:
@@ -35,50 +50,42 @@ class AbsentGpu:
 def compile_only(kernel, grid):
     def launch(*arguments, **options):
         binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
-        binaries[binary.hash] = binary
+        binaries[binary.hash] = binary, kernel.__name__ == "linear" and arguments[2].dtype == torch.float32
 
     return launch
 
 
-def step(hidden, mlp, heads, vocabulary, normed, deterministic):
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype)
-
-    def weight(*shape):
-        return Weight(empty(*shape).flatten(), shape)
-
-    ops, batch = (
-        TritonOps(torch.device("cpu"), torch.bfloat16, deterministic),
-        Batch.empty(torch.device("cpu"), 64, 8, 64),
-    )
+def step(model, deterministic):
+    ops, layout, config = TritonOps(CPU, torch.bfloat16, deterministic), model.layout, model.config
+    batch = Batch.empty(CPU, 64, 8, 64, config.mixture.routing.chosen if config.mixture else 0)
     batch.load(host := HostBatch(np.array([900, 900, 0, 1]), np.array([0, 1, 2, 2]), np.zeros((8, 64))))
-    ops.plan(batch, heads, host)
-    rows, x, logits = batch.rows, empty(4, hidden), empty(4, vocabulary, dtype=torch.float32)
-    qkv, cache = empty(4, (heads.query + 2 * heads.kv) * heads.size), empty(1, ops.page_values(heads))
-    ops.embed(batch, weight(vocabulary, hidden), 0, x)
-    for update in (None, x):
-        ops.add_rms_norm(rows, x, update, weight(hidden), 1e-6, x)
-    if deterministic:
-        ops.linear(rows, x, weight(qkv.shape[1], hidden), weight(qkv.shape[1]), qkv)
-    norms = (weight(heads.size), weight(heads.size)) if normed else None
-    ops.rotate_and_store(batch, heads, qkv, norms, 1e-6, empty(1, heads.size, dtype=torch.float32), cache)
-    ops.attend(batch, heads, qkv, cache, 0, empty(4, heads.query * heads.size))
-    ops.silu_gate(rows, empty(4, 2 * mlp), empty(4, mlp))
-    ops.take_rows(rows, x, batch.output_sources, x)
-    ops.linear(rows, x, weight(vocabulary, hidden), None, logits)
-    draws, seen = empty(4, len(Draw), dtype=torch.float64), empty(4, vocabulary, dtype=torch.uint8)
-    ops.sample(rows, logits, draws, seen, batch.drawn, empty(4, dtype=torch.float32))
-    for source in (x, x.float()):
-        copying.copy(source, x, 0, hidden, empty(3, dtype=torch.int64))
+    batch.output_rows.set(4)
+    ops.plan(batch, model.shard.heads, host)
+    blocks = working_blocks(model, ops, Limits(32, 1, 64, 8, 64)) | {"low_rank": ((64, 48), torch.bfloat16)}
+    buffers = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in blocks.items()}
+    weights = {
+        name: Weight(torch.empty(np.prod(shape), dtype=layout.dtype_of(name, ops)), shape)
+        for name, shape in layout.parameters.items()
+    }
+    adapter = AdapterCopy(layout, dict.fromkeys(layout.adaptable, 16), ops) if config.qk_norm else None
+    caches, logits = torch.empty(1, 1, ops.page_values(model.shard.heads), dtype=torch.bfloat16), buffers["logits"]
+    model.forward(Pass(ops, batch, weights, adapter, buffers, caches, config.rope.table(1), logits, None))
+    ops.sample(batch.rows, logits, torch.empty(4, len(Draw)).double(), buffers["seen"], batch.drawn, torch.empty(4))
+    for source in (x := buffers["normed"], x.float()):
+        copying.copy(source, x, 0, config.hidden_size, torch.empty(3, dtype=torch.int64))
 
 
 binaries = {}
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGpu())
     triton.runtime.JITFunction.__getitem__ = compile_only
-    for shape in SHAPES.values():
-        for deterministic in (False, True):
-            step(*shape, deterministic)
-    for binary in binaries.values():
+    torch.mm = torch.addmm = lambda *operands, out: None  # cuBLAS's part
+    for family, fields, ranks in MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            AutoConfig.for_model(family, num_hidden_layers=1, **fields).save_pretrained(folder)
+            config = read_config(Path(folder), trust_remote_code=False)
+        for deterministic in (False, True) if family in ("qwen3", "llama") else (False,):
+            step(model_of(config, shard_of(config, 0, ranks)), deterministic)
+    for binary, in_float32 in binaries.values():
         facts = {"name": binary.name, "shared": binary.metadata.shared, "tensor_cores": "mma" in binary.asm["ptx"]}
-        print(json.dumps(facts | {"bytes": len(binary.asm["cubin"])}))
+        print(json.dumps(facts | {"bytes": len(binary.asm["cubin"]), "float32": in_float32}))

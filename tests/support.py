@@ -33,10 +33,14 @@ def tiny_model(family="llama", seed=0, **overrides):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
     tokens = {"vocab_size": VOCAB, "eos_token_id": EOS, "bos_token_id": 1, "pad_token_id": None}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | heads | tokens | overrides))
+    config = AutoConfig.for_model(family, **sizes | heads | tokens | overrides)
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")  # which takes odd sizes
     with torch.no_grad():  # transformers starts biases at 0 and norms at 1, which would hide mistakes in both
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0, 0.15)
     return model.eval()
 
 

@@ -13,16 +13,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import PROMPTS, TRITON_DEVICE, assert_serves, bits, gaps, generating, saved, tiny_model
+from test_families import build
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from rollout import Engine, SamplingParams, StartupError, SyncError
 from rollout.kernels.backends import ops_for
-from rollout.kernels.cuda import attention, attention_plan, rowwise, sampling
+from rollout.kernels.cuda import attention, attention_plan, matmul, mixture, rowwise, sampling
 from rollout.kernels.interface import PAGE_TOKENS, HostBatch
 from rollout.kernels.memory import Arena
-from rollout.models.config import read_config
-from rollout.models.sharding import layout_of, shard_of
+from rollout.models.decoder import model_of
+from rollout.models.reading import read_config
+from rollout.models.sharding import shard_of
 from rollout.protocol.ranks import Request
 from rollout.scheduler.scheduler import Limits, Scheduler
 from rollout.weights.store import WeightStore
@@ -53,9 +55,10 @@ def test_every_kernel_compiles_for_real_gpus(capability):
     command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
     binaries = list(map(json.loads, subprocess.check_output(command, env=environment).splitlines()))
     names = {"embed", "add_rms_norm", "silu_gate", "take_rows", "rotate_and_store", "sample", "checked_copy"}
+    names |= {"rotate", "route", "sort_pairs", "combine"}
     assert {binary["name"] for binary in binaries} == names | {"attend", "linear"}
     for binary in binaries:
-        assert binary["bytes"] and binary["tensor_cores"] == (binary["name"] not in names)
+        assert binary["bytes"] and binary["tensor_cores"] == (binary["name"] not in names and not binary["float32"])
         assert binary["shared"] <= {80: 99, 90: 227}[capability] * 1024  # the least of any card in the generation
 
 
@@ -94,11 +97,12 @@ def steps_of(folder, kernels, requests):
     """Runs one rank in this process. Yields the runner before each step, and at last the tokens with their logprobs."""
     config, limits = read_config(folder, trust_remote_code=False), Limits(PAGE_TOKENS, 32, 256, 4, 128)
     ops, shard = ops_for(kernels, torch.device("cpu"), torch.float32, 1, deterministic=False), shard_of(config, 0, 1)
-    store = WeightStore(layout_of(config, shard), ops, may_round=True, staging=False)
+    model = model_of(config, shard)
+    store = WeightStore(model.layout, ops, may_round=True, staging=False)
     transaction = store.open(staged=False)
     for name, tensor in load_file(folder / "model.safetensors").items():
-        transaction.write(name, 0, tensor)
-    runner, scheduler, finished = Runner(config, shard, ops, limits, store, None), Scheduler(limits), []
+        transaction.write_whole(name, tensor)
+    runner, scheduler, finished = Runner(model, ops, limits, store, None), Scheduler(limits), []
     for first_id, (prompt, lengths) in enumerate(requests):
         for sibling, length in enumerate(lengths):
             params = SamplingParams(max_tokens=length, top_k=5 + sibling)
@@ -146,11 +150,18 @@ class Recording(TorchDispatchMode):
 
 
 @without_gpu
-def test_a_step_in_a_bucket_is_the_same_launches_whatever_its_data(tiny_folder, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
+def test_a_step_in_a_bucket_is_the_same_launches_whatever_its_data(family, tiny_folder, tmp_path, monkeypatch):
     kernels = [(rowwise, name) for name in ("embed", "add_rms_norm", "silu_gate", "take_rows", "rotate_and_store")]
     kernels += [(attention, "attend"), (sampling, "sample")]
-    recordings = {}
-    for runner, step in steps_of(tiny_folder, "triton", [(PROMPTS[1], [2, 4, 5]), ([3], [7]), ([4, 5], [2])]):
+    if family != "llama":
+        kernels += [
+            (rowwise, "rotate"),
+            (matmul, "linear"),
+            *((mixture, n) for n in ("route", "sort_pairs", "combine")),
+        ]
+    recordings, folder = {}, tiny_folder if family == "llama" else saved(build(family), tmp_path)
+    for runner, step in steps_of(folder, "triton", [(PROMPTS[1], [2, 4, 5]), ([3], [7]), ([4, 5], [2])]):
         if 2 < len(step.tokens) <= 4:
             with monkeypatch.context() as patch:
                 recording, (program,) = Recording(), runner._programs.values()
@@ -158,7 +169,7 @@ def test_a_step_in_a_bucket_is_the_same_launches_whatever_its_data(tiny_folder, 
                     patch.setattr(module, name, recording.kernel(name))
                 runner.ops.plan(
                     runner._batch,
-                    runner._heads,
+                    runner._model.shard.heads,
                     HostBatch(np.array(step.positions), np.array(step.slots), runner._page_table),
                 )
                 with recording:

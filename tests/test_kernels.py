@@ -13,7 +13,16 @@ from support import TRITON_DEVICE
 
 from rollout.kernels.backends import checked_copy, ops_for
 from rollout.kernels.checked_copy import reference_copy
-from rollout.kernels.interface import PAGE_TOKENS, TALLY_FIELDS, Batch, Draw, Heads, HostBatch, RowCount, Weight
+from rollout.kernels.interface import (
+    PAGE_TOKENS,
+    TALLY_FIELDS,
+    Batch,
+    Draw,
+    Heads,
+    HostBatch,
+    RowCount,
+    Weight,
+)
 from rollout.kernels.reference import ReferenceOps
 from rollout.kernels.self_check import first_wrong_kernel
 
@@ -59,7 +68,7 @@ def read(tally):
 
 
 def weight(ops, values):
-    data = torch.zeros(ops.weight_values(values.shape), dtype=ops.weight_dtype, device=ops.device)
+    data = torch.zeros(ops.weight_values(values.shape, ops.weight_dtype), dtype=ops.weight_dtype, device=ops.device)
     ops.write_rows(stored := Weight(data, tuple(values.shape)), 0, values, 0, values.shape[-1], new_tally(ops.device))
     return stored
 
@@ -144,7 +153,7 @@ def attend(ops, heads, page_table, steps, window=0, normed=False):
     """Runs steps of (slot, position) rows. A row's inputs depend on its place in the cache alone."""
     generator, page_table = torch.Generator().manual_seed(0), np.array(page_table, np.int32)
     inputs = torch.randn(
-        page_table.max() + 1, PAGE_TOKENS, (heads.query + 2 * heads.kv) * heads.size, generator=generator
+        page_table.max() + 1, PAGE_TOKENS, (heads.query + heads.cached) * heads.size, generator=generator
     )
     angles = torch.randn(page_table.shape[1] * PAGE_TOKENS, heads.size // 2, generator=generator)
     cos_sin, scales = (
@@ -161,8 +170,8 @@ def attend(ops, heads, page_table, steps, window=0, normed=False):
         batch.load(host := HostBatch(positions, slots, page_table))
         ops.plan(batch, heads, host)
         qkv = buffer(ops, inputs[page_table[slots, positions // PAGE_TOKENS], positions % PAGE_TOKENS])
-        ops.rotate_and_store(batch, heads, qkv, norms, 1e-6, cos_sin, cache)
-        ops.attend(batch, heads, qkv, cache, window, out := blank(ops, len(rows), heads.query * heads.size))
+        ops.rotate_and_store(batch, heads, qkv, norms, 1e-6, None if heads.latent else cos_sin, cache)
+        ops.attend(batch, heads, qkv, cache, window, out := blank(ops, len(rows), heads.query * heads.value_size))
         outputs |= dict(zip(rows, out, strict=True))
     return torch.stack([outputs[row] for row in sorted(outputs)])
 
@@ -184,6 +193,7 @@ THEN_DECODING = [[row for rows in PREFILLS for row in rows[:-1]], [rows[-1] for 
         (Heads(2, 2, 10), True, 0, torch.float32),
         (Heads(2, 2, 10), True, 40, torch.float32),
         (Heads(50, 1, 40), True, 0, torch.float32),
+        (Heads(6, 1, 46, latent=38, latent_scale=0.2), False, 0, torch.float32),
     ],
     ids=str,
 )

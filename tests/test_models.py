@@ -9,7 +9,7 @@ from support import PROMPTS, SMOL, VOCAB, assert_serves, bits, gaps, saved, tiny
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rollout import Engine, InvalidRequest, SamplingParams, StartupError
-from rollout.models.config import read_config
+from rollout.models.reading import read_config
 from rollout.models.sharding import shard_of
 from trainer_bridge import RolloutClient
 
@@ -112,11 +112,16 @@ def test_a_config_alone_runs_on_random_weights_but_only_when_asked(tmp_path):
 @pytest.mark.parametrize(
     ("family", "fields", "named"),
     [
-        ("gpt2", {}, "'gpt2'"),
-        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ("llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope_type"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
+        ("qwen3_next", {}, "linear_attention"),
+        ("gemma3", {}, "vision_config"),
+        ("t5", {}, "has an encoder"),
+        ("bert", {}, "is an encoder"),
+        ("gemma2", {"num_hidden_layers": 2}, "softcap"),
+        ("mamba", {"num_hidden_layers": 2}, "'mamba' model"),
+        ("bloom", {}, "'bloom' model cannot run"),
     ],
 )
 def test_maths_that_we_lack_is_refused_by_name(family, fields, named, tmp_path):

@@ -28,7 +28,7 @@ from transformers import AutoConfig
 
 from rollout import Engine, EngineUnavailable, SamplingParams, StartupError
 from rollout.kernels.reference import ReferenceOps
-from rollout.models.config import read_config
+from rollout.models.reading import read_config
 from rollout.protocol.options import EngineOptions
 from rollout.worker.memory_plan import plan_memory
 

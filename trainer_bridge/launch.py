@@ -24,8 +24,13 @@ from trainer_bridge.http import HttpChannel, connect
 
 
 def _stored_dtype(model: nn.Module) -> torch.dtype:
-    # A small low-rank update survives merging only in float32.
-    dtypes = {torch.float32 if isinstance(tensor, Merged) else tensor.dtype for _, tensor in module_tensors(model)}
+    dtypes = set()
+    for name, tensor in module_tensors(model):
+        if isinstance(tensor, Merged):  # a small low-rank update survives merging only in float32
+            stays_apart = tensor.is_separable and not tensor.updates[0].transposed and "kv_b_proj" not in name
+            dtypes.add(tensor.base.dtype if stays_apart else torch.float32)
+        elif ".mlp.gate." not in name:  # a router that is wider than its model is so in the engine too
+            dtypes.add(tensor.dtype)
     widest: torch.dtype = functools.reduce(torch.promote_types, dtypes)
     return torch.float32 if widest == torch.float64 else widest
 

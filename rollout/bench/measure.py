@@ -10,8 +10,10 @@ import torch
 from rollout.api.blocking import BlockingApi
 from rollout.bench import roofline, workloads
 from rollout.engine.sources import folder_of, load_text
-from rollout.models.config import ModelConfig, read_config
-from rollout.models.sharding import layout_of, shard_of
+from rollout.models.config import ModelConfig
+from rollout.models.decoder import model_of
+from rollout.models.reading import read_config
+from rollout.models.sharding import shard_of
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.params import SamplingParams
@@ -46,8 +48,9 @@ def tokens_per_second(engine: BlockingApi, work: workloads.Work, **params: Any) 
 
 
 def random_weights(config: ModelConfig, dtype: torch.dtype, device: str) -> dict[str, torch.Tensor]:
-    places = layout_of(config, shard_of(config, 0, 1)).places
-    return {name: torch.rand(place.shape, dtype=dtype, device=device) / 32 for name, place in places.items()}
+    layout = model_of(config, shard_of(config, 0, 1)).layout
+    shapes = {name: layout.wholes.get(name, place).shape for name, place in layout.places.items()}
+    return {name: torch.rand(shape, dtype=dtype, device=device) / 32 for name, shape in shapes.items()}
 
 
 def sync_seconds(engine: BlockingApi, weights: dict[str, torch.Tensor]) -> dict[str, float]:

@@ -10,7 +10,8 @@ import torch
 from rollout.bench.workloads import Work
 from rollout.kernels.cpu import peaks
 from rollout.models.config import ModelConfig
-from rollout.models.sharding import EMBEDDING, HEAD, layout_of, shard_of
+from rollout.models.decoder import HEAD, model_of
+from rollout.models.sharding import shard_of
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,23 @@ def measure_machine(device: str, dtype: torch.dtype, threads: int) -> Machine:
 
 def least_seconds(work: Work, config: ModelConfig, machine: Machine, weight_bytes: int, kv_bytes: int) -> float:
     """Prefill, then a step for each output position, each bound by arithmetic or by memory, whichever is slower."""
-    places = layout_of(config, shard_of(config, 0, 1)).places
-    body = sum(math.prod(place.shape) for name, place in places.items() if name not in (EMBEDDING, HEAD))
+    sizes = {name: math.prod(p.shape) for name, p in model_of(config, shard_of(config, 0, 1)).layout.places.items()}
     head, layers, heads = config.vocab_size * config.hidden_size, len(config.windows), config.heads
-    attention_flops, token_bytes = 4 * layers * heads.query * heads.size, 2 * layers * heads.kv * heads.size * kv_bytes
+    experts = sum(size for name, size in sizes.items() if ".experts." in name)
+    chance = config.mixture.routing.chosen / config.mixture.routing.experts if config.mixture else 1
+    dense = sum(sizes.values()) - experts - head * (1 + (HEAD in sizes))
+    body, attention_flops = dense + chance * experts, 2 * layers * heads.query * (heads.size + heads.value_size)
 
-    def bound(flops: float, cached_tokens: int) -> float:
-        moved = (body + head) * weight_bytes + cached_tokens * token_bytes
+    def bound(flops: float, rows: int, cached_tokens: int) -> float:
+        weights = dense + head + experts * (1 - (1 - chance) ** rows)  # if routing is even
+        moved = weights * weight_bytes + cached_tokens * layers * heads.cached * heads.size * kv_bytes
         return max(flops / machine.flops, moved / machine.bytes_per_second)
 
     prompts = {tuple(prompt) for prompt, _ in work}
-    seconds = bound(sum(2 * body * len(p) + attention_flops * len(p) ** 2 / 2 + 2 * head for p in prompts), 0)
+    flops = sum(2 * body * len(p) + attention_flops * len(p) ** 2 / 2 + 2 * head for p in prompts)
+    seconds = bound(flops, sum(map(len, prompts)), 0)
     for position in range(1, max(length for _, length in work)):
         live = [tuple(prompt) for prompt, length in work if length > position]
         flops = sum(2 * (body + head) + attention_flops * (len(prompt) + position) for prompt in live)
-        seconds += bound(flops, sum(map(len, set(live))) + len(live) * position)
+        seconds += bound(flops, len(live), sum(map(len, set(live))) + len(live) * position)
     return seconds

@@ -54,6 +54,12 @@ class Front:
             "%s is ready on %s in %s: max_model_len %d, kv_cache_tokens %d, staging %s",
             *(info.model, info.device, info.dtype, info.max_model_len, info.kv_cache_tokens, info.staging),
         )
+        if info.implementation == "transformers":
+            log.warning(
+                "%s runs through transformers' modelling code, which is slower than a native family", info.model
+            )
+        else:
+            log.info("%s runs natively, as %s", info.model, info.implementation)
         return front
 
     def generate(self, command: commands.Generate) -> AsyncGenerator[commands.Started | commands.Progress]:

@@ -38,7 +38,7 @@ class _Track:
 class Generations:
     def __init__(self, ranks: Ranks, text: Text | None) -> None:
         self._ranks, self._info, self._eos_ids, self._text = ranks, ranks.ready[0].info, ranks.ready[0].eos_ids, text
-        self._intake = Intake(self._info.vocab_size, text)
+        self._intake = Intake(self._info, text)
         self._tracks: dict[int, _Track] = {}
         self._requests: dict[str, set[int]] = {}  # the unfinished samples of each request id
         self._next_id = 0

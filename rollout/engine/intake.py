@@ -10,7 +10,7 @@ from rollout.engine.text import Text
 from rollout.protocol.commands import Generate, Group, Prompt
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.params import SamplingParams, checked_number, sample_seed
-from rollout.protocol.results import Sample
+from rollout.protocol.results import ModelInfo, Sample
 
 MAX_SAMPLES = 1_000_000  # in one call
 
@@ -27,8 +27,8 @@ def _is_text(prompt: Prompt) -> bool:
 
 
 class Intake:
-    def __init__(self, vocab_size: int, text: Text | None) -> None:
-        self._vocab_size, self._text = vocab_size, text
+    def __init__(self, info: ModelInfo, text: Text | None) -> None:
+        self._vocab_size, self._has_experts, self._text = info.vocab_size, bool(info.mixture_layers), text
 
     async def orders(self, command: Generate) -> list[Order]:
         is_slow = len(command.prompts) > 64 or any(map(_is_text, command.prompts))
@@ -68,6 +68,8 @@ class Intake:
         for each in set(params):
             if each.stop:
                 self._require_text("stop")
+            if each.return_routed_experts and not self._has_experts:
+                raise InvalidRequest("return_routed_experts needs a mixture of experts of a native family")
             self._check_ids("stop_token_ids", each.stop_token_ids)
         return params, ids
 
@@ -87,12 +89,12 @@ class Intake:
             checked_number(f"The seed in prompts[{index}]", sample.seed, int, -(2**63), 2**64 - 1)
             goes_on, length = sample.finish_reason in (None, "abort"), len(sample.token_ids)
             details = [(sample.top_logprobs, params.top_logprobs), (sample.sampling_mask, params.returns_mask)]
-            if {len(sample.logprobs), len(sample.weight_versions)} != {length} or (
-                goes_on and any(len(values or ()) != length * bool(wanted) for values, wanted in details)
-            ):
+            differs = any(len(values or ()) != length * bool(wanted) for values, wanted in details)
+            differs |= bool(sample.routed_experts) != bool(length and params.return_routed_experts)
+            if {len(sample.logprobs), len(sample.weight_versions)} != {length} or (goes_on and differs):
                 raise InvalidRequest(
                     f"prompts[{index}] has a sample whose lists do not match its tokens. Resume samples unchanged, "
-                    "with the top_logprobs and return_sampling_mask that they began with"
+                    "with the top_logprobs, return_sampling_mask and return_routed_experts that they began with"
                 )
             fields = {"request_id": request_id, "prompt_index": index, "prompt_ids": [] if samples else ids}
             samples.append(msgspec.structs.replace(sample.copy(), **fields))

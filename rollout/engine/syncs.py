@@ -38,6 +38,7 @@ from rollout.protocol.ranks import (
     SteerSync,
 )
 from rollout.protocol.results import SyncReport
+from rollout.weights.adapters import accepted_ranks, with_adapter
 
 _TURN_SECONDS = 2.0  # how long a second trainer waits for the first, which may have just died
 _REMEMBERED_FAILURES = 16
@@ -51,7 +52,7 @@ class _Sync:
         self.active_calls = self.buckets = 0
         self.bucket_sent = asyncio.Event()
         self.transport: Any = "http"
-        self.committing = False
+        self.committing = self.is_partial = False
         self.closing: asyncio.Task[None] | None = None
         self.over = asyncio.Event()
 
@@ -80,16 +81,20 @@ class Syncs:
         self._current = sync = _Sync(command)
         self._watch_lease(sync)
         async with self._working_on(sync.id):
-            await self._ranks.ask_loop(OpenSync(command.in_flight, command.partial, first, command.after_epoch))
+            ranks = accepted_ranks(self._ready.schema, command.adapter)
+            opening = OpenSync(command.in_flight, command.partial, first, command.after_epoch, ranks)
+            held = await self._ranks.ask_loop(opening, dict[str, int])
+        sync.is_partial = command.partial or bool(held)
         info = self._ready.info
         return SyncOpened(
             sync_id=sync.id,
-            schema=self._ready.schema,
+            schema=with_adapter(self._ready.schema, ranks),
             device=info.device,
             ranks=info.tp_size,
             bucket_bytes=self._ready.bucket_bytes,
             timeout=self._timeout,
             link_id=self._link_id,
+            held=held,
         )
 
     async def connect(self, command: SyncConnect) -> Connected:
@@ -156,7 +161,7 @@ class Syncs:
     async def commit(self, command: SyncCommit) -> SyncReport:
         async with self._working_on(command.sync_id) as sync:
             sync.committing = True
-            received: list[Received] = await self._ranks.ask_receivers(Finish(sync.begin.partial), Received)
+            received: list[Received] = await self._ranks.ask_receivers(Finish(sync.is_partial), Received)
             checksums, aliases = _verified(command.checksums, received), self._ready.schema.aliases
             self._find(sync.id)
             checksums = {aliases.get(name, name): checksum for name, checksum in checksums.items()}

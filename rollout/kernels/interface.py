@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 PAGE_TOKENS = 32
+GROUP_ROWS = 32  # each matrix of a grouped weight starts on a multiple of this
 TALLY_FIELDS = 3  # a checked copy adds to a checksum, and raises flags for values that are not finite or were rounded
 
 
@@ -70,17 +71,22 @@ class Batch:
     output_rows: RowCount
     output_sources: Tensor  # [max samples]: the rows that need logits
     drawn: Tensor  # [max samples]: the last step's tokens, until this one draws its own
+    angle_offsets: Tensor  # [max samples]: the line of the RoPE table that `rotate` takes as the slot's position 0
+    pairs: RowCount  # of a row and one of its experts
+    pairs_a_row: int
 
     @classmethod
-    def empty(cls, device: torch.device, rows: int, samples: int, pages: int) -> "Batch":
+    def empty(cls, device: torch.device, rows: int, samples: int, pages: int, pairs_a_row: int = 0) -> "Batch":
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
         inputs = (zeros(rows), zeros(rows), zeros(rows), zeros(samples, pages))
-        return cls(RowCount(device), *inputs, RowCount(device), zeros(samples), zeros(samples))
+        by_sample = (zeros(samples), zeros(samples), zeros(samples))
+        return cls(RowCount(device), *inputs, RowCount(device), *by_sample, RowCount(device), pairs_a_row)
 
     def load(self, host: HostBatch) -> None:
         self.rows.set(len(host.slots))
+        self.pairs.set(len(host.slots) * self.pairs_a_row)
         upload(self.positions, host.positions)
         upload(self.slots, host.slots)
 
@@ -103,6 +109,33 @@ class Heads:
     query: int
     kv: int
     size: int
+    latent: int = 0  # if set there is one KV head, whose value is this many of its key's first numbers
+    latent_scale: float = 0  # of the scores, in that case
+
+    @property
+    def scale(self) -> float:
+        return self.latent_scale or self.size**-0.5
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def cached(self) -> int:
+        """How many vectors of `size` a token leaves in the cache. In `qkv` they follow the queries."""
+        return 1 if self.latent else 2 * self.kv
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row picks experts: by the softmax of its logits or, given a bias, by their sigmoids plus that bias."""
+
+    experts: int
+    chosen: int
+    normalised: bool  # the chosen ones' shares add up to `scale`
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1  # those whose two best experts score highest
 
 
 class Draw(IntEnum):
@@ -133,7 +166,7 @@ class Ops(ABC):
         """The distance, in values, between the rows of a buffer of activations."""
 
     @abstractmethod
-    def weight_values(self, shape: tuple[int, ...]) -> int:
+    def weight_values(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
         """The length of `Weight.data`. It must start as zeros."""
 
     @abstractmethod
@@ -145,6 +178,10 @@ class Ops(ABC):
         self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int, tally: Tensor
     ) -> None:
         """Casts, checks and stores rows. `values[r, c]` has the logical index first_index + r * index_stride + c."""
+
+    @abstractmethod
+    def write_columns(self, weight: Weight, first_row: int, first_column: int, values: Tensor) -> None:
+        """Stores the transpose of `values`, unchecked. `first_row` is a multiple of GROUP_ROWS."""
 
     @abstractmethod
     def copy_rows(self, source: Weight, target: Weight, first_row: int, rows: int) -> None: ...
@@ -182,7 +219,36 @@ class Ops(ABC):
         """Looks tokens up in a table that starts at `first_token`. Tokens outside it give zeros."""
 
     @abstractmethod
-    def linear(self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None: ...
+    def linear(
+        self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
+    ) -> None: ...
+
+    @abstractmethod
+    def grouped_linear(self, rows: RowCount, x: Tensor, weight: Weight, offsets: Tensor | None, out: Tensor) -> None:
+        """`weight` is a stack of matrices. Number g takes the rows from offsets[g] to offsets[g + 1], or x[:, g]."""
+
+    @abstractmethod
+    def route(
+        self, rows: RowCount, routing: Routing, logits: Tensor, bias: Weight | None, experts: Tensor, shares: Tensor
+    ) -> None:
+        """Each row's experts, best first, and their float32 shares. The experts are valid whatever the logits."""
+
+    @abstractmethod
+    def sort_pairs(self, rows: RowCount, experts: Tensor, offsets: Tensor, sources: Tensor, places: Tensor) -> None:
+        """Orders the pairs of a row and an expert by expert, then row. Notes each one's row, and where each went."""
+
+    @abstractmethod
+    def combine(
+        self,
+        rows: RowCount,
+        results: Tensor,
+        places: Tensor,
+        shares: Tensor,
+        gate: Tensor | None,
+        out: Tensor,
+        add: bool,
+    ) -> None:
+        """Sums each row's results by their shares. With `add`, onto `out`, which the sigmoid of `gate` may scale."""
 
     @abstractmethod
     def add_rms_norm(
@@ -197,6 +263,10 @@ class Ops(ABC):
     def take_rows(self, rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None: ...
 
     @abstractmethod
+    def rotate(self, batch: Batch, x: Tensor, cos_sin: Tensor, interleaved: bool, out: Tensor) -> None:
+        """RoPE on [rows, heads, size]. A pair is two neighbours, or a number of each half. `out` may be `x`."""
+
+    @abstractmethod
     def rotate_and_store(
         self,
         batch: Batch,
@@ -204,10 +274,10 @@ class Ops(ABC):
         qkv: Tensor,
         norms: tuple[Weight, Weight] | None,
         eps: float,
-        cos_sin: Tensor,
+        cos_sin: Tensor | None,
         cache: Tensor,
     ) -> None:
-        """Normalises (given `norms`) and rotates queries, in place, and keys. Then caches keys and values.
+        """Normalises (given `norms`) and rotates (given `cos_sin`) queries, in place, and keys. Then caches.
 
         Tuned kernels cache a value that is not finite as zeros, with NaN in its key. Rows that cannot see it still
         multiply it by 0, and must not be spoiled.

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollout.kernels.checked_copy import reference_copy
-from rollout.kernels.interface import PAGE_TOKENS, Batch, Draw, Heads, Ops, RowCount, Weight
+from rollout.kernels.interface import PAGE_TOKENS, Batch, Draw, Heads, Ops, Routing, RowCount, Weight
 
 
 def _rms_norm(x: Tensor, weight: Weight, eps: float) -> Tensor:
@@ -15,7 +15,12 @@ def _rms_norm(x: Tensor, weight: Weight, eps: float) -> Tensor:
 
 
 def _pages(cache: Tensor, heads: Heads) -> Tensor:
-    return cache.view(-1, 2, PAGE_TOKENS, heads.kv, heads.size)
+    return cache.view(-1, heads.cached // heads.kv, PAGE_TOKENS, heads.kv, heads.size)
+
+
+def _rotated(x: Tensor, angles: Tensor) -> Tensor:
+    (cos, sin), (low, high) = angles[:, None].chunk(2, dim=-1), x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def _filtered_logprobs(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
@@ -39,11 +44,14 @@ class PlainLayout(Ops):
     def row_stride(self, columns: int) -> int:
         return columns
 
-    def weight_values(self, shape: tuple[int, ...]) -> int:
+    def weight_values(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
         return math.prod(shape)
 
     def page_values(self, heads: Heads) -> int:
-        return 2 * PAGE_TOKENS * heads.kv * heads.size
+        return PAGE_TOKENS * heads.cached * heads.size
+
+    def write_columns(self, weight: Weight, first_row: int, first_column: int, values: Tensor) -> None:
+        weight.plain[first_row:, first_column:][: values.shape[1], : len(values)] = values.T
 
     def copy_rows(self, source: Weight, target: Weight, first_row: int, rows: int) -> None:
         target.plain[first_row : first_row + rows] = source.plain[first_row : first_row + rows]
@@ -62,9 +70,48 @@ class ReferenceOps(PlainLayout):
         nearest = local.clamp(0, table.shape[0] - 1)
         out[: batch.rows] = table.plain[nearest] * (local == nearest)[:, None]
 
-    def linear(self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
+    def linear(
+        self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
+    ) -> None:
         offset = None if bias is None else bias.plain.to(out.dtype)
-        out[:rows] = functional.linear(x[:rows].to(out.dtype), weight.plain.to(out.dtype), offset)
+        product = functional.linear(x[:rows].to(out.dtype), weight.plain.to(out.dtype), offset)
+        out[:rows] = out[:rows] + product if accumulate else product
+
+    def grouped_linear(self, rows: RowCount, x: Tensor, weight: Weight, offsets: Tensor | None, out: Tensor) -> None:
+        groups = x.shape[1] if offsets is None else len(offsets) - 1
+        for group, matrix in enumerate(weight.plain.chunk(groups)):
+            part = (slice(rows), group) if offsets is None else (slice(*offsets[group : group + 2].tolist()),)
+            out[part] = functional.linear(x[part], matrix[: out.shape[-1]].to(out.dtype))
+
+    def route(
+        self, rows: RowCount, routing: Routing, logits: Tensor, bias: Weight | None, experts: Tensor, shares: Tensor
+    ) -> None:
+        scores = logits[:rows].sigmoid() if bias else logits[:rows].softmax(1)
+        merits = (scores + bias.plain if bias else scores).unflatten(1, (routing.groups, -1))
+        if routing.groups > 1:
+            left_out = merits.topk(2).values.sum(2).topk(routing.groups - routing.kept_groups, largest=False).indices
+            merits[torch.arange(len(merits))[:, None], left_out] = -math.inf
+        experts[:rows] = best = merits.flatten(1).topk(routing.chosen).indices
+        chosen = scores.gather(1, best)
+        shares[:rows] = routing.scale * chosen / (chosen.sum(1, keepdim=True) + 1e-20 if routing.normalised else 1)
+
+    def sort_pairs(self, rows: RowCount, experts: Tensor, offsets: Tensor, sources: Tensor, places: Tensor) -> None:
+        ordered, order = experts[:rows].flatten().sort(stable=True)
+        offsets.copy_(torch.searchsorted(ordered, torch.arange(len(offsets), device=self.device)))
+        sources[: len(order)], places[: len(order)] = order // experts.shape[1], order.argsort()
+
+    def combine(
+        self,
+        rows: RowCount,
+        results: Tensor,
+        places: Tensor,
+        shares: Tensor,
+        gate: Tensor | None,
+        out: Tensor,
+        add: bool,
+    ) -> None:
+        total = (results[places.view(shares.shape)[:rows]] * shares[:rows, :, None]).sum(1)
+        out[:rows] = total + out[:rows] * (1 if gate is None else gate[:rows].sigmoid()) if add else total
 
     def add_rms_norm(
         self, rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
@@ -80,6 +127,12 @@ class ReferenceOps(PlainLayout):
     def take_rows(self, rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
         out[:rows] = x[sources[:rows]]
 
+    def rotate(self, batch: Batch, x: Tensor, cos_sin: Tensor, interleaved: bool, out: Tensor) -> None:
+        rows, order = batch.rows, torch.arange(x.shape[2], device=self.device)
+        order = order.view(-1, 2).T.flatten() if interleaved else order
+        angles = cos_sin[batch.positions[:rows] + batch.angle_offsets[batch.slots[:rows]]]
+        out[:rows, :, order] = _rotated(x[:rows, :, order], angles).to(out.dtype)
+
     def rotate_and_store(
         self,
         batch: Batch,
@@ -87,17 +140,16 @@ class ReferenceOps(PlainLayout):
         qkv: Tensor,
         norms: tuple[Weight, Weight] | None,
         eps: float,
-        cos_sin: Tensor,
+        cos_sin: Tensor | None,
         cache: Tensor,
     ) -> None:
         positions = batch.positions[: batch.rows]
-        query, key, value = qkv[: batch.rows].unflatten(1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], 1)
-        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-        for x, norm in zip((query, key), norms or (None, None), strict=True):
-            low, high = (x if norm is None else _rms_norm(x, norm, eps)).chunk(2, dim=-1)
-            x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        query, cached = qkv[: batch.rows].unflatten(1, (-1, heads.size)).split([heads.query, heads.cached], 1)
+        for x, norm in zip((query, cached[:, : heads.kv]), norms or (None, None), strict=True):
+            normed = x if norm is None else _rms_norm(x, norm, eps)
+            x.copy_(normed if cos_sin is None else _rotated(normed, cos_sin[positions]))
         pages = batch.page_table[batch.slots[: batch.rows], positions // PAGE_TOKENS]
-        _pages(cache, heads)[pages, :, positions % PAGE_TOKENS] = torch.stack([key, value], dim=1)
+        _pages(cache, heads)[pages, :, positions % PAGE_TOKENS] = cached.unflatten(1, (-1, heads.kv))
 
     def attend(self, batch: Batch, heads: Heads, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:
         slots = batch.slots[: batch.rows]
@@ -106,11 +158,13 @@ class ReferenceOps(PlainLayout):
             positions = batch.positions[rows]
             context = torch.arange(int(positions.max()) + 1, device=self.device)
             stored = _pages(cache, heads)[batch.page_table[slot, context // PAGE_TOKENS], :, context % PAGE_TOKENS]
-            key, value = stored.permute(1, 2, 0, 3)
+            key, value = stored[:, 0].transpose(0, 1), stored[:, -1, :, : heads.value_size].transpose(0, 1)
             query = qkv[rows].unflatten(1, (-1, heads.size))[:, : heads.query].transpose(0, 1)
             age = positions[:, None] - context
             visible = (age >= 0) & (age < (window or len(context)))
-            mixed = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
+            mixed = functional.scaled_dot_product_attention(
+                query, key, value, visible, scale=heads.scale, enable_gqa=True
+            )
             out[rows] = mixed.transpose(0, 1).flatten(1)
 
     def sample(

@@ -7,7 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import PAGE_TOKENS, TALLY_FIELDS, Batch, Draw, Heads, HostBatch, Ops, RowCount, Weight
+from rollout.kernels.interface import (
+    GROUP_ROWS,
+    PAGE_TOKENS,
+    TALLY_FIELDS,
+    Batch,
+    Draw,
+    Heads,
+    HostBatch,
+    Ops,
+    Routing,
+    RowCount,
+    Weight,
+)
 from rollout.kernels.reference import ReferenceOps
 
 _ROWS, _DRAWS, _VOCABULARY, _CONTEXT = 11, 3, 80, 3 * PAGE_TOKENS
@@ -15,7 +27,7 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  #
 
 
 def _results(
-    ops: Ops, heads: Heads, width: int, window: int, vocabulary: int, for_gpu: bool
+    ops: Ops, heads: Heads, width: int, window: int, vocabulary: int, routing: Routing | None, for_gpu: bool
 ) -> Iterator[tuple[str, Tensor]]:
     generator, device, rows = torch.Generator().manual_seed(0), ops.device, RowCount(ops.device, _ROWS)
     tally = torch.zeros(TALLY_FIELDS, dtype=torch.int64, device=device)
@@ -28,7 +40,9 @@ def _results(
         return padded[:, :columns].copy_(random(height, columns))
 
     def weight(*shape: int) -> Weight:
-        stored = Weight(torch.zeros(ops.weight_values(shape), dtype=ops.weight_dtype, device=device), shape)
+        stored = Weight(
+            torch.zeros(ops.weight_values(shape, ops.weight_dtype), dtype=ops.weight_dtype, device=device), shape
+        )
         ops.write_rows(stored, 0, random(*shape).to(ops.weight_dtype), 0, shape[-1], tally)
         return stored
 
@@ -53,14 +67,39 @@ def _results(
     ops.silu_gate(rows, buffer(2 * width), z)
     yield "silu_gate", z
 
+    if routing:
+        pairs = RowCount(device, _ROWS * routing.chosen)
+        experts, sources, places = torch.zeros(3, _ROWS, routing.chosen, dtype=torch.int32, device=device)
+        shares, offsets = torch.zeros(experts.shape, device=device), experts.new_zeros(routing.experts + 1)
+        bias = Weight(random(routing.experts) / 8, (routing.experts,)) if routing.groups > 1 else None
+        ops.route(
+            rows, routing, torch.randn(_ROWS, routing.experts, generator=generator).to(device), bias, experts, shares
+        )
+        yield from (("route", experts), ("route", shares))
+        ops.sort_pairs(rows, experts, offsets, sources.view(-1), places.view(-1))
+        yield from (("sort_pairs", each) for each in (offsets, sources, places))
+        stack, results = weight(routing.experts * GROUP_ROWS, 16), buffer(GROUP_ROWS, int(pairs))
+        ops.grouped_linear(pairs, buffer(16, int(pairs)), stack, offsets, results)
+        yield "grouped_linear", results
+        ops.combine(rows, results, places.view(-1), shares, shares[:, :1], mixed := buffer(GROUP_ROWS), add=True)
+        yield "combine", mixed
+
     page_table = np.array([[2, 0, 1], [2, 0, 3], [2, 0, 4], [5, 0, 0]], np.int32)
     cache = torch.zeros(6, ops.page_values(heads), dtype=ops.activation_dtype, device=device)
     batch.page_table.copy_(torch.from_numpy(page_table))
-    qkv, out = (buffer(count * heads.size, _CONTEXT) for count in (heads.query + 2 * heads.kv, heads.query))
+    qkv, out = (
+        buffer((heads.query + heads.cached) * heads.size, _CONTEXT),
+        buffer(heads.query * heads.value_size, _CONTEXT),
+    )
     cos_sin = random(_CONTEXT, heads.size)
 
     def attention() -> None:
-        ops.rotate_and_store(batch, heads, qkv, norms, 1e-6, cos_sin, cache)
+        if heads.latent:
+            vectors = qkv.unflatten(1, (-1, heads.size))
+            ops.rotate(batch, vectors, cos_sin, True, vectors)
+            ops.rotate_and_store(batch, heads, qkv, None, 0, None, cache)
+        else:
+            ops.rotate_and_store(batch, heads, qkv, norms, 1e-6, cos_sin, cache)
         ops.attend(batch, heads, qkv, cache, window, out)
 
     recorded = ops.record(attention, batch, heads)
@@ -85,11 +124,14 @@ def _results(
     yield "sample", logprobs
 
 
-def first_wrong_kernel(ops: Ops, heads: Heads, width: int, window: int, vocabulary: int) -> str | None:
+def first_wrong_kernel(
+    ops: Ops, heads: Heads, width: int, window: int, vocabulary: int, routing: Routing | None = None
+) -> str | None:
     """`ops` must be an instance of its own, since a backend ties itself to the first batch that it sees."""
     reference = ReferenceOps(torch.device("cpu"), ops.weight_dtype, torch.float32)
     pairs = zip(
-        *(_results(each, heads, width, window, vocabulary, ops.is_cuda) for each in (ops, reference)), strict=True
+        *(_results(each, heads, width, window, vocabulary, routing, ops.is_cuda) for each in (ops, reference)),
+        strict=True,
     )
     for (name, actual), (_, expected) in pairs:
         tolerance = _TOLERANCE[ops.activation_dtype] if expected.is_floating_point() else 0

@@ -1,83 +1,66 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""The decoder of every native family."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Protocol
 
-from torch import Tensor
-
-from rollout.kernels.interface import Batch, Ops, RowCount, Weight
+from rollout.models.attention import GroupedAttention, LatentAttention
 from rollout.models.config import ModelConfig
+from rollout.models.mlp import DenseMlp, MixtureMlp
+from rollout.models.model import Model, Pass
 from rollout.models.sharding import Shard
 
-
-class Peers(Protocol):
-    """The ranks that hold the rest of the model."""
-
-    def sum(self, rows: RowCount, x: Tensor) -> None: ...
-
-    def join_columns(self, rows: RowCount, x: Tensor, parts: list[range]) -> None:
-        """Each rank has its part at the start of its rows. Afterwards all have whole rows."""
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def activation_widths(config: ModelConfig, shard: Shard) -> dict[str, int]:
-    """The buffers that `Decoder` works in, each with a row for every token of a step."""
-    heads, hidden, mlp = shard.heads, config.hidden_size, len(shard.mlp_rows)
-    return {
-        **dict.fromkeys(("residual", "normed", "update"), hidden),
-        "qkv": (heads.query + 2 * heads.kv) * heads.size,
-        "attended": heads.query * heads.size,
-        "gate_up": 2 * mlp,
-        "gated": mlp,
-    }
+class Decoder(Model):
+    def __init__(self, config: ModelConfig, shard: Shard) -> None:
+        super().__init__(config, shard)
+        layout, hidden, own_tokens = self.layout, config.hidden_size, shard.part(config.vocab_size)
+        self._blocks: list[tuple[str, GroupedAttention | LatentAttention | DenseMlp | MixtureMlp]] = []  # with its norm
+        self.reserve(residual=hidden, normed=hidden, update=hidden)
+        layout.add("embedding", EMBEDDING, (config.vocab_size, hidden), own_tokens)
+        for layer in range(len(config.windows)):
+            block, attention = f"model.layers.{layer}", LatentAttention if config.latent else GroupedAttention
+            self._blocks.append((self._norm(f"{block}.input_layernorm"), attention(self, layer, f"{block}.self_attn")))
+            norm = self._norm(f"{block}.post_attention_layernorm")
+            if config.mixture and layer in config.mixture.layers:
+                self._blocks.append((norm, MixtureMlp(self, layer, f"{block}.mlp")))
+            else:
+                self._blocks.append((norm, DenseMlp(self, layer, f"{block}.mlp", config.mlp_size)))
+        self._final_norm = self._norm("model.norm")
+        if config.tied:
+            layout.aliases[HEAD] = EMBEDDING
+        else:
+            self.add_linear("head", HEAD, (config.vocab_size, hidden), own_tokens)
+        if config.latent:  # the layer after the last predicts further tokens, for training
+            layout.ignored.append(rf"^model\.layers\.{len(config.windows)}\.")
 
+    def _norm(self, name: str) -> str:
+        self.layout.add(name, f"{name}.weight", (self.config.hidden_size,))
+        return name
 
-class Decoder:
-    def __init__(
-        self,
-        config: ModelConfig,
-        shard: Shard,
-        ops: Ops,
-        peers: Peers | None,
-        activations: Mapping[str, Tensor],
-        cos_sin: Tensor,
-    ) -> None:
-        self.config, self.shard, self.ops, self.peers = config, shard, ops, peers
-        self.activations, self.cos_sin = activations, cos_sin
-
-    def forward(self, weights: Mapping[str, Weight], batch: Batch, caches: Tensor, logits: Tensor) -> None:
-        """Fills `caches` [layers, pages, values] for every row, and `logits` [outputs, vocabulary]."""
-        ops, eps, rows, heads = self.ops, self.config.norm_eps, batch.rows, self.shard.heads
-        residual, normed, update, qkv, attended, gate_up, gated = self.activations.values()
-
-        def linear(name: str, x: Tensor, out: Tensor) -> None:
-            ops.linear(rows, x, weights[name], weights.get(f"{name}_bias"), out)
-
-        def linear_summed(name: str, x: Tensor) -> None:
-            ops.linear(rows, x, weights[name], None if self.shard.rank else weights.get(f"{name}_bias"), update)
-            self._sum(rows, update)
-
-        ops.embed(batch, weights["embedding"], self.shard.vocab_rows[self.shard.rank].start, residual)
-        self._sum(rows, residual)
-        for layer, window in enumerate(self.config.windows):
-            ops.add_rms_norm(rows, residual, update if layer else None, weights[f"{layer}.attention_norm"], eps, normed)
-            linear(f"{layer}.qkv", normed, qkv)
-            norms = (weights[f"{layer}.q_norm"], weights[f"{layer}.k_norm"]) if self.config.qk_norm else None
-            ops.rotate_and_store(batch, heads, qkv, norms, eps, self.cos_sin, caches[layer])
-            ops.attend(batch, heads, qkv, caches[layer], window, attended)
-            linear_summed(f"{layer}.output", attended)
-            ops.add_rms_norm(rows, residual, update, weights[f"{layer}.mlp_norm"], eps, normed)
-            linear(f"{layer}.gate_up", normed, gate_up)
-            ops.silu_gate(rows, gate_up, gated)
-            linear_summed(f"{layer}.down", gated)
-        ops.add_rms_norm(rows, residual, update, weights["final_norm"], eps, normed)
-
-        head = weights["embedding" if self.config.tied else "head"]
+    def forward(self, step: Pass) -> None:
+        ops, batch, config = step.ops, step.batch, self.config
+        residual, normed, update = (step.buffers[name] for name in ("residual", "normed", "update"))
+        ops.embed(batch, step.weights["embedding"], self.shard.part(config.vocab_size).start, residual)
+        step.sum_over_ranks(residual)
+        for index, (norm, block) in enumerate(self._blocks):
+            ops.add_rms_norm(
+                batch.rows, residual, update if index else None, step.weights[norm], config.norm_eps, normed
+            )
+            block.forward(step)
+            step.sum_over_ranks(update)
+        ops.add_rms_norm(batch.rows, residual, update, step.weights[self._final_norm], config.norm_eps, normed)
         ops.take_rows(batch.output_rows, normed, batch.output_sources, update)
-        ops.linear(batch.output_rows, update, head, None, logits[:, : head.shape[0]])
-        if self.peers:
-            ops.call(partial(self.peers.join_columns, batch.output_rows, logits, self.shard.vocab_rows))
+        step.linear("embedding" if config.tied else "head", update, step.logits, batch.output_rows)
+        if step.peers:
+            ops.call(
+                partial(step.peers.join_columns, batch.output_rows, step.logits, self.shard.parts(config.vocab_size))
+            )
 
-    def _sum(self, rows: RowCount, x: Tensor) -> None:
-        if self.peers:
-            self.ops.call(partial(self.peers.sum, rows, x))
+
+def model_of(config: ModelConfig, shard: Shard) -> Model:
+    if not config.source:
+        return Decoder(config, shard)
+    from rollout.models.fallback import Fallback  # late, as transformers' models take seconds to import
+
+    return Fallback(config, shard)

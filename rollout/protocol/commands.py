@@ -85,6 +85,13 @@ class GetStatus(Command):
     route, reply = "/status", Status
 
 
+class Whole(msgspec.Struct, array_like=True):
+    """Another form in which tensors may come: under this name and shape, the values of `parts` one after another."""
+
+    shape: tuple[int, ...]
+    parts: list[str]
+
+
 class Schema(msgspec.Struct):
     """The tensors that make a complete set of weights."""
 
@@ -92,6 +99,11 @@ class Schema(msgspec.Struct):
     aliases: dict[str, str]  # a tied name, and the name in `shapes` that it stands for
     dtype: str
     may_round: bool
+    dtypes: dict[str, str] = {}  # of the tensors that are kept as precisely as they are used, whatever `dtype` is
+    wholes: dict[str, Whole] = {}
+    ignored: list[str] = []  # patterns of other names, which checkpoints have and generation does not need
+    adaptable: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each weight that can take an adapter
+    adapter_dtype: str = "float32"
 
 
 class GetSchema(Command):
@@ -106,6 +118,7 @@ class SyncOpened(msgspec.Struct, kw_only=True):
     bucket_bytes: int
     timeout: float
     link_id: str | None  # the link that the ranks hold, which the trainer that made it can use again
+    held: dict[str, int] = {}  # in a sync with an adapter, the checksums of tensors that may be left as they are
 
 
 class NewVersion(Command):
@@ -118,6 +131,7 @@ class NewVersion(Command):
 class SyncBegin(NewVersion):
     route, reply = "/sync/begin", SyncOpened
     partial: bool = False
+    adapter: dict[str, Annotated[int, msgspec.Meta(ge=1, le=4096)]] = {}  # its rank for each weight
     sync_id: Name | None = None  # a sender that chooses it can abort without having seen the reply
 
 

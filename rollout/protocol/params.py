@@ -81,12 +81,16 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             value = getattr(self, name)
             if value is not None or name not in ("max_tokens", "seed"):
                 force_setattr(self, name, checked_number(name, value, *limits))
-        for name in ("ignore_eos", "prompt_logprobs", "unfiltered_logprobs", "return_sampling_mask"):
+        for name in (
+            "ignore_eos",
+            "prompt_logprobs",
+            "unfiltered_logprobs",
+            "return_sampling_mask",
+            "return_routed_experts",
+        ):
             if getattr(self, name) not in (True, False):
                 raise InvalidRequest(f"{name} must be true or false, not {getattr(self, name)!r}")
             force_setattr(self, name, bool(getattr(self, name)))
-        if self.return_routed_experts:
-            raise InvalidRequest("return_routed_experts needs a mixture of experts, and none is supported")
         stop, ids = _as_tuple("stop", self.stop), _as_tuple("stop_token_ids", self.stop_token_ids)
         if len(stop) > MAX_STOP_STRINGS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stop):
             raise InvalidRequest(

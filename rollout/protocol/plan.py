@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from rollout.protocol.params import SamplingParams
+from rollout.protocol.results import RoutedExperts
 
 
 class Seat(msgspec.Struct, array_like=True):
@@ -14,6 +15,8 @@ class Seat(msgspec.Struct, array_like=True):
     params: SamplingParams
     seed: int
     history: list[int]  # its tokens so far, if a repetition penalty needs them
+    prompt_length: int = 1
+    is_long: bool = False  # see `Limits.short_positions`
 
 
 class Step(msgspec.Struct, tag=True):
@@ -39,6 +42,7 @@ class Drawn(msgspec.Struct):
     logprobs: list[float] = []
     top_logprobs: dict[int, dict[int, float]] = {}
     masks: dict[int, list[int]] = {}
+    routes: dict[int, RoutedExperts] = {}
 
 
 class Collect(msgspec.Struct, tag=True):
@@ -46,7 +50,16 @@ class Collect(msgspec.Struct, tag=True):
 
 
 Action = Literal[
-    "sleep", "sleep_discarding", "wake_weights", "wake", "open_first", "open_staged", "open_in_place", "commit", "abort"
+    "sleep",
+    "sleep_discarding",
+    "wake_weights",
+    "wake",
+    "open_first",
+    "open_staged",
+    "open_in_place",
+    "commit",
+    "abort",
+    "record",
 ]
 
 
@@ -54,6 +67,7 @@ class Change(msgspec.Struct, tag=True):
     """Something that all ranks do to their memory while no step runs."""
 
     action: Action
+    adapter: dict[str, int] = {}  # the ranks of the one that an opening sync brings
 
 
 Plan = Step | Collect | Change

@@ -84,6 +84,7 @@ class OpenSync(Message):
     partial: bool
     first: bool  # the load at start, which may round a checkpoint's few wider tensors
     after_epoch: int | None
+    adapter: dict[str, int]
 
 
 class CommitSync(Message):

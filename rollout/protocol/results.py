@@ -1,14 +1,39 @@
 """What the engine returns."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import msgspec
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Transport = Literal["ipc", "broadcast", "http"]
 
 
 _PER_TOKEN = ("token_ids", "logprobs", "weight_versions", "top_logprobs", "sampling_mask")
+
+
+class RoutedExperts(msgspec.Struct):
+    """The experts, best first, that each mixture layer chose at every position that has led to a token."""
+
+    layers: int
+    chosen: int
+    id_bytes: Literal[1, 2]
+    data: bytearray  # little-endian
+
+    @property
+    def position_bytes(self) -> int:
+        return self.layers * self.chosen * self.id_bytes
+
+    def numpy(self) -> "np.ndarray":
+        """[prompt tokens + output tokens - 1, layers, chosen]"""
+        import numpy as np
+
+        return np.frombuffer(self.data, f"<u{self.id_bytes}").reshape(-1, self.layers, self.chosen).astype(np.int16)
+
+    def copy(self) -> Self:
+        return msgspec.structs.replace(self, data=self.data[:])
 
 
 class Completion(msgspec.Struct, kw_only=True):
@@ -21,6 +46,7 @@ class Completion(msgspec.Struct, kw_only=True):
     sampling_mask: list[list[int]] | None = None
     text: str = ""
     prompt_logprobs: list[float | None] | None = None
+    routed_experts: RoutedExperts | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
 
@@ -30,16 +56,25 @@ class Completion(msgspec.Struct, kw_only=True):
                 if getattr(self, name) is None:
                     setattr(self, name, [])
                 getattr(self, name).extend(values)
+        self.add_routes(more.routed_experts)
         self.text += more.text
         self.prompt_logprobs = more.prompt_logprobs or self.prompt_logprobs
         self.finish_reason, self.error = more.finish_reason, more.error
 
+    def add_routes(self, more: RoutedExperts | None) -> None:
+        if more and self.routed_experts:
+            self.routed_experts.data += more.data
+        elif more:
+            self.routed_experts = more.copy()
+
     def copy(self) -> Self:
         """One that `add` can change without changing this."""
         lists = {name: list(values) for name in _PER_TOKEN if (values := getattr(self, name)) is not None}
-        return msgspec.structs.replace(self, **lists)
+        return msgspec.structs.replace(self, routed_experts=self.routed_experts and self.routed_experts.copy(), **lists)
 
     def truncate(self, length: int) -> None:
+        if routes := self.routed_experts:
+            del routes.data[len(routes.data) - (len(self.token_ids) - length) * routes.position_bytes :]
         for name in _PER_TOKEN:
             if (values := getattr(self, name)) is not None:
                 del values[length:]
@@ -72,6 +107,8 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     """What is fixed at start."""
 
     model: str
+    implementation: str  # the native family, or "transformers"
+    mixture_layers: int
     device: str
     dtype: str
     tp_size: int

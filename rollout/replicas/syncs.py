@@ -139,7 +139,8 @@ class PoolSyncs:
             raise
         self._current = sync = _Sync(command, opened)
         link_id = " ".join(str(each.link_id) for each in opened.values())
-        return replace(first, ranks=sum(sync.ranks.values()), link_id=link_id)
+        held = first.held if all(each.held == first.held for each in others) else {}
+        return replace(first, ranks=sum(sync.ranks.values()), link_id=link_id, held=held)
 
     async def _connect(self, sync: _Sync, command: commands.SyncConnect) -> Connected:
         command_for = partial(_in_its_place, command, sync.ranks)

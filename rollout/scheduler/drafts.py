@@ -61,7 +61,7 @@ class Drafter:
         tokens, chances = self._guesser.guess(contexts, _DEPTH, _LEAST_CHANCE)
         for line, sequence in zip(chances, sequences, strict=True):
             # A penalty's record of the tokens seen could not take a wrong guess back.
-            room = (sequence.max_length - len(sequence.tokens) - 1) * (sequence.params.repetition_penalty == 1)
+            room = (sequence.stop_length - len(sequence.tokens) - 1) * (sequence.params.repetition_penalty == 1)
             line[room:] = line[: sequence.in_flight] = 0  # the token that the running step is drawing needs no row
         lines, depths = chances.nonzero()
         if not len(lines):

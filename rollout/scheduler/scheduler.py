@@ -26,6 +26,7 @@ class Limits:
     max_model_len: int
     max_running: int  # also the most rows of logits in a step
     step_tokens: int
+    short_positions: int = 2**31  # a longer sample is computed again from its start, as long RoPE needs
 
 
 @dataclass
@@ -79,10 +80,10 @@ class Scheduler:
         self.out_of_room = False
         size = self.limits.page_tokens
         for sequence in [s for s in self.running.values() if s.computed == len(s.pages) * size]:
-            if sequence.length < sequence.max_length:
+            if sequence.length < sequence.stop_length:
                 self._grow(sequence)
         prefilling = [s for s in self.running.values() if s.computed < len(s.tokens) - 1]
-        decoding = [s for s in self.running.values() if len(s.tokens) - 1 <= s.computed < s.max_length - 1]
+        decoding = [s for s in self.running.values() if len(s.tokens) - 1 <= s.computed < s.stop_length - 1]
         decoding.sort(key=attrgetter("family"))  # attention reads a shared page once for adjacent rows
         drafts = self._drafter.drafts(decoding) if self._drafter and not (prefilling or self._next_in_queue()) else []
         self._checks_drafts = bool(drafts)
@@ -129,6 +130,8 @@ class Scheduler:
                     self._forecast.note(sequence.family, len(sequence.tokens) - sequence.prompt_length)
                     self._vacate(sequence)
                     ended.append(sequence)
+                elif len(sequence.tokens) == sequence.stop_length:
+                    self._requeue(sequence)
                 if sequence.unsent.finish_reason or sequence.streamed:
                     deltas.append(sequence.take_delta())
         self.counters.generated_tokens += generated
@@ -185,7 +188,7 @@ class Scheduler:
     def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], int, int | None]:
         """Whole pages to share, their serial, and a page to copy that holds all the rest but the last token."""
         pages: list[int] = []
-        serial, size, reusable = PagePool.ROOT, self.limits.page_tokens, len(sequence.tokens) - 1
+        serial, size, reusable = PagePool.ROOT - sequence.is_long, self.limits.page_tokens, len(sequence.tokens) - 1
         for start in range(0, 0 if sequence.scores_prompt else reusable, size):
             stop = min(start + size, reusable)
             if not (entry := self.pool.find((serial, tuple(sequence.tokens[start:stop])))):
@@ -200,6 +203,8 @@ class Scheduler:
         """Starts a sample if there is room. Returns whether another may follow it in this step."""
         if not self._free_slots:
             return False
+        sequence.is_long = len(sequence.tokens) > self.limits.short_positions
+        sequence.stop_length = min(sequence.max_length, 2**31 if sequence.is_long else self.limits.short_positions + 1)
         shared, serial, copied = self._cached_prefix(sequence)
         held = shared if copied is None else [*shared, copied]
         own = -(-len(sequence.tokens) // self.limits.page_tokens) - len(shared)
@@ -211,7 +216,8 @@ class Scheduler:
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         sequence.slot, sequence.serial, sequence.published = self._free_slots.pop(), serial, len(shared)
         history = sequence.tokens if sequence.params.repetition_penalty != 1 else []
-        self._step.seats.append(Seat(sequence.slot, sequence.params, sequence.seed, history))
+        seat = Seat(sequence.slot, sequence.params, sequence.seed, history, sequence.prompt_length, sequence.is_long)
+        self._step.seats.append(seat)
         if sequence.scores_prompt:
             sequence.prompt_logprobs = [None]
         for page in held:

@@ -24,6 +24,7 @@ class Sequence:
 
         # While it runs:
         self.slot = -1
+        self.is_long, self.stop_length = False, self.max_length  # the length at which it ends or has to start again
         self.pages: list[int] = []
         self.computed = 0  # tokens whose KV is stored, or will be by the end of the planned step
         self.in_flight = 0  # tokens that launched steps are drawing
@@ -58,6 +59,8 @@ class Sequence:
             unsent.top_logprobs.append(drawn.top_logprobs[output])
         if unsent.sampling_mask is not None:
             unsent.sampling_mask.append(drawn.masks[output])
+        if self.params.return_routed_experts:
+            unsent.add_routes(drawn.routes[output])
         if token in self.stop_ids:
             unsent.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:

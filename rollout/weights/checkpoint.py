@@ -17,8 +17,9 @@ from rollout.protocol.commands import HostRing, Piece, Schema
 from rollout.protocol.errors import SyncError
 from rollout.protocol.ranks import SLOTS
 from rollout.weights.buckets import Cursor
-from rollout.weights.layout import dtype_name, parse_dtype
+from rollout.weights.layout import DTYPES, parse_dtype
 from rollout.weights.ledger import check_names
+from rollout.weights.parts import parts_of
 from rollout.weights.ring import OwnedRing
 from rollout.weights.store import Transaction
 
@@ -42,7 +43,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
 class _Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: str
     file: Path
     start: int
 
@@ -52,10 +53,9 @@ def _stored_in(file: Path) -> Iterator[_Stored]:
         header_bytes = int.from_bytes(raw.read(8), "little")
         header = json.loads(raw.read(header_bytes))
         for name in opened.offset_keys():
-            if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store it; the config decides
-                entry = header[name]
-                dtype = parse_dtype(name, _STORED_DTYPES.get(entry["dtype"], entry["dtype"]))
-                yield _Stored(name, tuple(entry["shape"]), dtype, file, 8 + header_bytes + entry["data_offsets"][0])
+            entry = header[name]
+            dtype = _STORED_DTYPES.get(entry["dtype"], entry["dtype"])
+            yield _Stored(name, tuple(entry["shape"]), dtype, file, 8 + header_bytes + entry["data_offsets"][0])
 
 
 class Checkpoint:
@@ -70,31 +70,39 @@ class Checkpoint:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of most values. A config often names another."""
-        values: Counter[torch.dtype] = Counter()
+        values: Counter[str] = Counter()
         for stored in self.tensors:
             values[stored.dtype] += math.prod(stored.shape)
-        return values.most_common(1)[0][0]
+        return parse_dtype("The checkpoint", values.most_common(1)[0][0])
 
-    def check(self, schema: Schema) -> None:
-        check_names(schema, ((stored.name, stored.shape) for stored in self.tensors), complete=True)
+    def in_parts(self, schema: Schema) -> list[_Stored]:
+        """Raises unless they are a complete set."""
+        parts = [
+            _Stored(part, part_shape, dtype, file, start + before * parse_dtype(name, dtype).itemsize)
+            for name, shape, dtype, file, start in self.tensors
+            for part, part_shape, before in parts_of(schema, name, shape)
+        ]
+        check_names(schema, ((stored.name, stored.shape) for stored in parts), complete=True)
+        return parts
 
 
 class Reader:
     """Reads a checkpoint in the order of its files, a bucket at a time, into a ring that a host's ranks share."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, schema: Schema) -> None:
+        tensors = checkpoint.in_parts(schema)
         self._ring, cursor = OwnedRing(_BUCKET_BYTES, torch.device("cpu")), Cursor(_BUCKET_BYTES)
         assert isinstance(self._ring.address, HostRing)
-        self.ring, self._identities = self._ring.address, {s.file: _identity(s.file) for s in checkpoint.tensors}
+        self.ring, self._identities = self._ring.address, {file: _identity(file) for file in {s.file for s in tensors}}
         self._reads: list[list[tuple[Piece, Path, int, int]]] = [[]]  # each piece's file, start and size
-        for name, shape, dtype, file, start in checkpoint.tensors:
-            row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        for name, shape, dtype, file, start in tensors:
+            row_bytes = math.prod(shape[1:]) * DTYPES[dtype].itemsize
             for run in cursor.place(range(shape[0]), row_bytes):
                 if run is None:
                     self._reads.append([])
                     continue
                 rows, offset = run
-                piece = Piece(name, dtype_name(dtype), shape, rows.start, len(rows), offset)
+                piece = Piece(name, dtype, shape, rows.start, len(rows), offset)
                 self._reads[-1].append((piece, file, start + rows.start * row_bytes, len(rows) * row_bytes))
         self.buckets = [([read[0] for read in reads], reads[-1][0].offset + reads[-1][3]) for reads in self._reads]
 

@@ -4,7 +4,7 @@ Each rank writes its own parts into a zeroed bucket, and the buckets are added u
 collective a bucket, and exact, however the tensors are sharded.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -24,8 +24,8 @@ class Rows(NamedTuple):
 
 
 class Gatherer:
-    def __init__(self, crew: Crew, bucket_bytes: int, narrowest: torch.dtype | None) -> None:
-        """Wider values travel as `narrowest`, if rounding to it is accepted anyway."""
+    def __init__(self, crew: Crew, bucket_bytes: int, narrowest: Callable[[str], torch.dtype] | None) -> None:
+        """Wider values travel in a name's `narrowest` dtype, if rounding to it is accepted anyway."""
         self._crew, self._cursor, self._narrowest = crew, Cursor(bucket_bytes), narrowest
         self._bucket: Tensor | None = None
         self._waiting: list[Rows] = []
@@ -44,7 +44,7 @@ class Gatherer:
         self._cursor.filled = 0
 
     def _add(self, name: str, base: Sharded, source: Source) -> Iterator[Rows]:
-        dtype, narrowest = base.dtype, self._narrowest
+        dtype, narrowest = base.dtype, self._narrowest and self._narrowest(name)
         dtype = narrowest if narrowest and source is base and narrowest.itemsize < dtype.itemsize else dtype
         if self._bucket is None:
             self._bucket = torch.zeros(self._cursor.capacity, dtype=torch.uint8, device=base.device)

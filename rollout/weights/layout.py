@@ -1,12 +1,16 @@
 """The copy plan: which part of each checkpoint tensor a rank keeps, and in which rows of which parameter."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from rollout.protocol.commands import Slice
+from rollout.kernels.interface import GROUP_ROWS, Ops, Weight
+from rollout.kernels.memory import Arena, Block
+from rollout.protocol.commands import Slice, Whole
 from rollout.protocol.errors import SyncError
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
@@ -40,6 +44,11 @@ class Place:
     columns: range  # range(1) for a vector
     parameter: str
     parameter_row: int
+    transposed: bool  # its columns are the parameter's rows
+
+    @property
+    def parameter_rows(self) -> int:
+        return len(self.columns if self.transposed and self.rows else self.rows)
 
     @property
     def width(self) -> int:
@@ -59,12 +68,46 @@ class Layout:
     parameters: dict[str, tuple[int, ...]] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
+    precisions: dict[str, Literal["float32", "activation"]] = field(default_factory=dict)  # by parameter
+    wholes: dict[str, Whole] = field(default_factory=dict)  # these three are as in `Schema`
+    ignored: list[str] = field(default_factory=list)
+    adaptable: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def add(
-        self, parameter: str, name: str, shape: tuple[int, ...], rows: range | None = None, columns: range | None = None
+        self,
+        parameter: str,
+        name: str,
+        shape: tuple[int, ...],
+        rows: range | None = None,
+        columns: range | None = None,
+        transposed: bool = False,
     ) -> None:
         """Appends part of a tensor, by default all of it, to a parameter's rows."""
-        rows, columns = rows or range(shape[0]), columns or range(shape[1] if len(shape) > 1 else 1)
+        rows, columns = range(shape[0]) if rows is None else rows, columns or range(math.prod(shape[1:]))
         filled = self.parameters.get(parameter, (0,))[0]
-        self.places[name] = Place(shape, rows, columns, parameter, filled)
-        self.parameters[parameter] = (filled + len(rows), len(columns))[: len(shape)]
+        self.places[name] = place = Place(shape, rows, columns, parameter, filled, transposed)
+        if rows:
+            width = len(rows if transposed else columns)
+            self.parameters[parameter] = (filled + place.parameter_rows, width)[: len(shape)]
+
+    def end_group(self, parameter: str) -> None:
+        rows, width = self.parameters[parameter]
+        self.parameters[parameter] = (rows + -rows % GROUP_ROWS, width)
+
+    def dtype_of(self, parameter: str, ops: Ops) -> torch.dtype:
+        precision = self.precisions.get(parameter)
+        return torch.float32 if precision == "float32" else ops.activation_dtype if precision else ops.weight_dtype
+
+
+def weight_blocks(layout: Layout, ops: Ops) -> list[Block]:
+    typed = ((shape, layout.dtype_of(parameter, ops)) for parameter, shape in layout.parameters.items())
+    return [((ops.weight_values(shape, dtype),), dtype) for shape, dtype in typed]
+
+
+class Copy:
+    """One full set of a layout's parameters."""
+
+    def __init__(self, layout: Layout, ops: Ops) -> None:
+        self.layout, self.arena = layout, Arena(weight_blocks(layout, ops), ops.device)
+        stored = zip(layout.parameters.items(), self.arena.tensors, strict=True)
+        self.weights = {name: Weight(data, shape) for (name, shape), data in stored}

@@ -9,6 +9,8 @@ from rollout.kernels.checked_copy import CHECKSUM_MODULUS
 from rollout.kernels.interface import TALLY_FIELDS
 from rollout.protocol.commands import Schema
 from rollout.protocol.errors import SyncError, some_of
+from rollout.weights.adapters import FACTORS
+from rollout.weights.layout import DTYPES
 
 Span = tuple[str, tuple[int, ...], int, int | None]  # name, shape, first row, rows (None for all)
 
@@ -24,11 +26,15 @@ class Ledger:
         self.schema, self._add_up = schema, add_up
         self.checksums: dict[str, int] = {}
         self._rows: dict[str, int] = {}
-        self._lines = {name: line for line, name in enumerate([*schema.shapes, *schema.aliases])}
+        self._names = [*schema.shapes, *schema.aliases]
+        self.lines = {name: line for line, name in enumerate(self._names)}
         self._tallies: dict[torch.device, Tensor] = {}
 
     def canonical(self, name: str) -> str:
         return self.schema.aliases.get(name, name)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return DTYPES[self.schema.dtypes.get(self.canonical(name), self.schema.dtype)]
 
     @property
     def written(self) -> set[str]:
@@ -60,18 +66,19 @@ class Ledger:
     def tally(self, name: str | None, device: torch.device) -> Tensor:
         """Where checked copies leave what they saw, with no wait for the device. With no name it is not counted."""
         if device not in self._tallies:
-            self._tallies[device] = torch.zeros(len(self._lines) + 1, TALLY_FIELDS, dtype=torch.int64, device=device)
-        return self._tallies[device][self._lines[name] if name else -1]
+            self._tallies[device] = torch.zeros(len(self.lines) + 1, TALLY_FIELDS, dtype=torch.int64, device=device)
+        return self._tallies[device][self.lines[name] if name else -1]
 
     def check_values(self) -> list[int]:
         """Waits for the copies so far and refuses what they flagged. Returns the checksums, by line."""
-        totals = torch.zeros(len(self._lines) + 1, TALLY_FIELDS, dtype=torch.int64)
+        totals = torch.zeros(len(self.lines) + 1, TALLY_FIELDS, dtype=torch.int64)
         for tallies in self._tallies.values():
             totals += tallies.cpu()
         self._add_up(totals)
         seen = totals.numpy()[:-1]
         for line in seen[:, 1 : 2 if self.schema.may_round else 3].nonzero()[0]:
-            raise self._refusal(list(self._lines)[line], finite=not seen[line, 1])
+            if seen[line, 1] or self._names[line] not in self.schema.dtypes:
+                raise self._refusal(self._names[line], finite=not seen[line, 1])
         return list(seen[:, 0].tolist())
 
     def _refusal(self, name: str, finite: bool) -> SyncError:
@@ -86,12 +93,14 @@ class Ledger:
 
     def close(self, partial: bool) -> None:
         self.admit((), complete=not partial)
+        if missing := [name for name in self.schema.dtypes if name.endswith(FACTORS) and name not in self._rows]:
+            raise SyncError(f"Missing tensors: {some_of(missing)}")
         if not self._rows:
             raise SyncError("The sync has no tensors")
         if cut := [name for name, rows in self._rows.items() if rows < self.schema.shapes[self.canonical(name)][0]]:
             raise SyncError(f"Tensors with missing rows: {some_of(cut)}")
         sums = self.check_values()
-        self.checksums = {name: sums[self._lines[name]] % CHECKSUM_MODULUS for name in self._rows}
+        self.checksums = {name: sums[self.lines[name]] % CHECKSUM_MODULUS for name in self._rows}
         for alias, name in self.schema.aliases.items():
             if alias in self._rows and name in self._rows and self.checksums[alias] != self.checksums[name]:
                 raise SyncError(

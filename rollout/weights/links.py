@@ -42,6 +42,7 @@ class Target(NamedTuple):
     buckets: Tensor
     slices: dict[str, Slice] | None = None  # by default it takes whole rows
     copies: frozenset[str] = frozenset()  # slices that another target has too, and that a checksum counts there
+    is_first: bool = True  # where a checksum counts what has no slice
 
 
 class Link:
@@ -92,7 +93,7 @@ class RingLink(Link):
             for index in (index for index, feeder in enumerate(feeders) if feeder == crew.rank):
                 slices, earlier = connected.slices[index], connected.slices[:index]
                 copies = (name for name, own in slices.items() if any(own.overlaps(other[name]) for other in earlier))
-                self.targets.append(Target(map_ring(connected.rings[index]), slices, frozenset(copies)))
+                self.targets.append(Target(map_ring(connected.rings[index]), slices, frozenset(copies), not index))
 
         crew.each(map_own, None)
 

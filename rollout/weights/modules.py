@@ -19,7 +19,7 @@ class Update(NamedTuple):
     right: Any  # [rank, columns]
     scale: float
     magnitudes: Any = None  # DoRA's, one a row
-    transposed: bool = False  # as an embedding's factors are
+    transposed: bool = False  # as the factors of an embedding or a Conv1D are
 
 
 def checkpoint_name(name: str) -> str:
@@ -33,6 +33,21 @@ class Merged:
     def __init__(self, base: Any, updates: list[Update]) -> None:
         self.base, self.shape, self.device = base, base.shape, base.device
         self.updates = updates
+
+    @property
+    def is_separable(self) -> bool:
+        return len(self.updates) == 1 and self.updates[0].magnitudes is None
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it stands for an update to a base that is not at hand."""
+        return bool(self.device.type == "meta")
+
+    @property
+    def factors(self) -> tuple[Any, Any, float]:
+        """Of a separable one: LoRA's A, its B and its scale."""
+        left, right, scale, _, transposed = self.updates[0]
+        return (left, right, scale) if transposed else (right, left, scale)
 
     def with_factors(self, convert: Callable[[Any], Any]) -> "Merged":
         updates = [
@@ -90,19 +105,23 @@ def _lora_tensors(layer: Any, prefix: str, own: _Own) -> Iterator[tuple[str, Sou
     base = own(layer.base_layer)
     updates: list[Update] = []
     bias = base.get("bias")
+    is_transposed = isinstance(layer, lora.Embedding) or layer.fan_in_fan_out
     active = [name for name in layer.active_adapters if name in layer.r]
     if layer.disable_adapters and layer.merged:
         raise SyncError(f"{prefix[:-1]} has adapters that are both merged and disabled. Unmerge them first")
     for name in () if layer.disable_adapters or layer.merged else active:
         scale, variant = layer.scaling[name], type(layer.lora_variant.get(name)).__name__
-        if variant != "NoneType" and (variant != "DoraLinearVariant" or len(active) > 1):
+        if variant != "NoneType" and (variant != "DoraLinearVariant" or len(active) > 1 or is_transposed):
             raise SyncError(f"{prefix[:-1]} uses {variant}, which cannot be merged on the way")
         if isinstance(layer, lora.Embedding):
             factors = (own(each)[name] for each in (layer.lora_embedding_A, layer.lora_embedding_B))
             updates.append(Update(next(factors), next(factors), scale, transposed=True))
             continue
         magnitudes = own(layer.lora_magnitude_vector[name])["weight"] if variant != "NoneType" else None
-        updates.append(Update(own(layer.lora_B[name])["weight"], own(layer.lora_A[name])["weight"], scale, magnitudes))
+        down, up = own(layer.lora_A[name])["weight"], own(layer.lora_B[name])["weight"]
+        updates.append(
+            Update(down, up, scale, transposed=True) if is_transposed else Update(up, down, scale, magnitudes)
+        )
         if isinstance(extra := own(layer.lora_B[name]).get("bias"), Sharded):
             raise SyncError(f"{prefix[:-1]} has a lora_bias, which cannot be merged under FSDP. It can under FSDP2")
         if extra is not None:

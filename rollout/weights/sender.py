@@ -20,13 +20,17 @@ from rollout.protocol.commands import Command, Piece, SyncBegin, SyncOpened
 from rollout.protocol.errors import EngineUnavailable, InvalidRequest, InvalidState, RolloutError, SyncError
 from rollout.protocol.ranks import SLOTS
 from rollout.protocol.results import SyncReport
+from rollout.weights.adapters import accepted_ranks, with_adapter
+from rollout.weights.bare_adapter import Adapter
 from rollout.weights.buckets import Cursor
 from rollout.weights.crew import crew_of
 from rollout.weights.gather import Gatherer, Rows
-from rollout.weights.layout import DTYPES, slice_of
+from rollout.weights.held import without_held
+from rollout.weights.layout import dtype_name, slice_of
 from rollout.weights.ledger import Ledger, check_names
 from rollout.weights.links import Caller, Link, Links, wait_for_all
-from rollout.weights.sources import Pairs, Weights, checked_pairs, with_ranks, without_repeats
+from rollout.weights.parts import in_parts
+from rollout.weights.sources import Pairs, Weights, adapter_ranks, checked_pairs, with_ranks, without_repeats
 
 TRANSPORTS = ("auto", "ipc", "broadcast", "http")
 
@@ -69,8 +73,11 @@ class Sync:
         self._start()
         with self._aborting_on_error():
             pairs = checked_pairs(weights, self._crew)
+            self._begin.adapter = adapter_ranks(pairs)
+            self._begin.partial |= isinstance(weights, Adapter)
             if self._begin.in_flight in ("abort", "wait"):  # a sync that is bound to fail must leave samples alone
-                self._check_names(pairs, self._ask(commands.GetSchema()))
+                schema = self._ask(commands.GetSchema())
+                self._in_parts(pairs, with_adapter(schema, accepted_ranks(schema, self._begin.adapter)))
             self._open()
             self._put(pairs)
         self.__exit__(None, None, None)
@@ -89,7 +96,7 @@ class Sync:
             return
         with self._aborting_on_error():
             self._send_bucket()
-            self._ledger.close(self._begin.partial)
+            self._ledger.close(self._begin.partial or bool(self._opened.held))
             wait_for_all([future for futures in self._in_transit for future in futures])
             report = self._ask(commands.SyncCommit(sync_id=self._id, checksums=self._ledger.checksums))
         self._is_open = False
@@ -123,21 +130,28 @@ class Sync:
     def _open(self) -> None:
         self._opened: SyncOpened = self._ask(self._begin)
         schema = self._opened.schema
-        self._dtype, self._ledger = DTYPES[schema.dtype], Ledger(schema, self._crew.add_up)
-        self._gatherer = Gatherer(self._crew, self._opened.bucket_bytes, self._dtype if schema.may_round else None)
+        self._ledger = Ledger(schema, self._crew.add_up)
+        narrowest = self._ledger.dtype_of if schema.may_round else None
+        self._gatherer = Gatherer(self._crew, self._opened.bucket_bytes, narrowest)
         if not self._crew.rank:
             self._hold()
 
-    def _check_names(self, pairs: Pairs, schema: commands.Schema) -> None:
-        if isinstance(pairs, list):
-            check_names(schema, ((name, tensor.shape) for name, tensor in pairs), complete=not self._begin.partial)
+    @torch.no_grad()
+    def _in_parts(self, pairs: Pairs, schema: commands.Schema) -> Pairs:
+        """Checks the names at once if all are known."""
+        if not isinstance(pairs, list):
+            return in_parts(pairs, schema)
+        parts = list(in_parts(without_repeats(pairs, schema.aliases), schema))
+        check_names(schema, ((name, tensor.shape) for name, tensor in parts), complete=not self._begin.partial)
+        return parts
 
+    @torch.no_grad()
     def _put(self, pairs: Pairs) -> None:
-        self._check_names(pairs, self._opened.schema)
-        pairs = without_repeats(pairs, self._opened.schema.aliases) if isinstance(pairs, list) else pairs
-        with torch.no_grad():
-            for rows in self._gatherer.rows(pairs):
-                self._put_rows(rows)
+        pairs = self._in_parts(pairs, self._opened.schema)
+        if self._opened.held and isinstance(pairs, list):
+            pairs = without_held(pairs, self._opened, self._crew)
+        for rows in self._gatherer.rows(pairs):
+            self._put_rows(rows)
 
     def _put_rows(self, given: Rows) -> None:
         name, shape, first_row, tensor = given
@@ -145,22 +159,23 @@ class Sync:
         if not self._link:
             self._link = self._links.get(self._transport, self._opened, self._crew, tensor.device)
             self._cursor = Cursor(self._link.bucket_bytes)
-        width, canonical = tensor.shape[1:].numel(), self._ledger.canonical(name)
-        for run in self._cursor.place(range(tensor.shape[0]), width * self._dtype.itemsize):
+        width, canonical, dtype = tensor.shape[1:].numel(), self._ledger.canonical(name), self._ledger.dtype_of(name)
+        for run in self._cursor.place(range(tensor.shape[0]), width * dtype.itemsize):
             if run is None:
                 self._send_bucket()
                 continue
             rows, offset = run
             start, slot = first_row + rows.start, self._buckets_sent % SLOTS
             values = tensor[rows.start : rows.stop] if self._link.targets else torch.empty(0)
-            for buckets, slices, copies in self._link.targets:
-                row, part = slice_of(values, start, slices[canonical]) if slices else (start, values)
+            for buckets, slices, copies, is_first in self._link.targets:
+                kept = slices.get(canonical) if slices else None
+                row, part = slice_of(values, start, kept) if kept else (start, values)
                 if len(part):
-                    target = buckets[slot, offset : offset + part.numel() * self._dtype.itemsize]
-                    index = row * width + (slices[canonical].first_column if slices else 0)
-                    tally = partial(self._ledger.tally, None if canonical in copies else name)
-                    checked_copy(part, target.view(self._dtype).view(part.shape), index, width, tally)
-            self._pieces.append(Piece(name, self._opened.schema.dtype, shape, start, len(rows), offset))
+                    target = buckets[slot, offset : offset + part.numel() * dtype.itemsize]
+                    index, counts = row * width + (kept.first_column if kept else 0), canonical not in copies
+                    tally = partial(self._ledger.tally, name if (counts if kept else is_first) else None)
+                    checked_copy(part, target.view(dtype).view(part.shape), index, width, tally)
+            self._pieces.append(Piece(name, dtype_name(dtype), shape, start, len(rows), offset))
 
     def _send_bucket(self) -> None:
         if not (self._link and self._pieces):

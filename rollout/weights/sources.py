@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from rollout.protocol.errors import SyncError
+from rollout.weights.bare_adapter import Adapter
 from rollout.weights.crew import Crew, RankCrew
 from rollout.weights.layout import dtype_name, parse_dtype
 from rollout.weights.modules import Merged, Source, checkpoint_name, module_tensors
 from rollout.weights.shards import Sharded, from_dtensor, is_dtensor, mesh_ranks, model_ranks
 
-Weights = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Weights = nn.Module | Adapter | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Pairs = list[tuple[str, Source]] | Iterator[tuple[str, Source]]  # a list if all are known at once
 
 
@@ -21,6 +22,8 @@ def with_ranks(weights: Weights) -> tuple[Any, list[int]]:
     """The weights, still unread, and the ranks that must all send them. An iterator is judged by its first pair."""
     if isinstance(weights, nn.Module):
         return weights, model_ranks(weights)
+    if isinstance(weights, Adapter):
+        return weights, mesh_ranks(weights.tensors.values())
     pairs: Any = list(weights.items()) if isinstance(weights, Mapping) else weights
     if not isinstance(pairs, Iterable) or isinstance(pairs, str):
         raise SyncError(f"Weights must be a module, a mapping or (name, tensor) pairs, not {weights!r:.80}")
@@ -54,12 +57,19 @@ def checked_pairs(weights: Any, crew: Crew) -> Pairs:
         if not isinstance(name, str) or not isinstance(tensor, Source):
             raise SyncError(f"Weights must be (name, torch.Tensor) pairs, not {pair!r:.80}")
         if isinstance(tensor, Merged):
-            merged = Merged(local(name, tensor.base), tensor.updates).with_factors(lambda factor: local(name, factor))
+            base = tensor.base if isinstance(weights, Adapter) else local(name, tensor.base)
+            merged = Merged(base, tensor.updates).with_factors(lambda factor: local(name, factor))
             return checkpoint_name(name), merged
         return checkpoint_name(name), local(name, tensor)
 
     pairs = module_tensors(weights) if isinstance(weights, nn.Module) else weights
+    pairs = weights.pairs() if isinstance(weights, Adapter) else pairs
     return list(map(checked, pairs)) if isinstance(pairs, Sequence) else map(checked, pairs)
+
+
+def adapter_ranks(pairs: Pairs) -> dict[str, int]:
+    known = pairs if isinstance(pairs, list) else []
+    return {name: each.factors[0].shape[0] for name, each in known if isinstance(each, Merged) and each.is_separable}
 
 
 def without_repeats(pairs: list[tuple[str, Source]], aliases: dict[str, str]) -> list[tuple[str, Source]]:

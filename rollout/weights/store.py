@@ -3,46 +3,37 @@
 import math
 
 import msgspec
+import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Ops, Weight
-from rollout.kernels.memory import Arena, Block
+from rollout.kernels.backends import checked_copy
+from rollout.kernels.interface import Ops
 from rollout.protocol.commands import Piece, Schema
 from rollout.protocol.errors import SyncError
-from rollout.weights.layout import Layout, Place, dtype_name, parse_dtype, slice_of
+from rollout.weights.adapters import FACTORS, UP, AdapterCopy, with_adapter
+from rollout.weights.layout import Copy, Layout, Place, dtype_name, parse_dtype, slice_of
 from rollout.weights.ledger import Ledger
-
-
-def weight_blocks(layout: Layout, ops: Ops) -> list[Block]:
-    return [((ops.weight_values(shape),), ops.weight_dtype) for shape in layout.parameters.values()]
-
-
-class Copy:
-    """One full set of a rank's parameters."""
-
-    def __init__(self, layout: Layout, ops: Ops) -> None:
-        self.arena = Arena(weight_blocks(layout, ops), ops.device)
-        stored = zip(layout.parameters.items(), self.arena.tensors, strict=True)
-        self.weights = {name: Weight(data, shape) for (name, shape), data in stored}
+from rollout.weights.parts import in_parts
 
 
 class Transaction:
     """The one way in for weights: the first load, a reload from disk and every transport."""
 
-    def __init__(self, layout: Layout, ops: Ops, schema: Schema, target: Copy) -> None:
-        self.ledger, self.target = Ledger(schema), target
-        self.touched = False
+    def __init__(self, ops: Ops, schema: Schema, target: Copy, adapter: AdapterCopy | None) -> None:
+        self.ledger, self.target, self.adapter = Ledger(schema), target, adapter
+        self.touched = False  # the target
         self.bytes = 0
-        self._layout, self._ops = layout, ops
+        self._ops = ops
 
     def write_bucket(self, pieces: list[Piece], bucket: Tensor, sliced: bool) -> None:
-        """If `sliced`, the bucket holds only this rank's part of each piece."""
+        """If `sliced`, the bucket holds only this rank's part of each piece, but all of an adapter's."""
         self.ledger.admit((piece.name, piece.shape, piece.first_row, piece.rows) for piece in pieces)
         parts = []
         for piece in pieces:
             dtype, place = parse_dtype(piece.name, piece.dtype), self._place(piece.name)
             rows = place.kept.rows_among(piece.first_row, piece.rows)
-            shape = (len(rows), len(place.columns)) if sliced else (piece.rows, place.width)
+            is_cut = sliced and not piece.name.endswith(FACTORS)
+            shape = (len(rows), len(place.columns)) if is_cut else (piece.rows, place.width)
             stop = piece.offset + math.prod(shape) * dtype.itemsize
             if stop > len(bucket) or piece.offset % dtype.itemsize:
                 raise SyncError(
@@ -50,7 +41,7 @@ class Transaction:
                     f"which is misaligned or outside its bucket of {len(bucket)} bytes"
                 )
             values = bucket[piece.offset : stop].view(dtype).view(shape[: len(piece.shape)])
-            parts.append((rows.start, values) if sliced else slice_of(values, piece.first_row, place.kept))
+            parts.append((rows.start, values) if is_cut else slice_of(values, piece.first_row, place.kept))
             self.bytes += piece.rows * place.width * dtype.itemsize
         for piece, part in zip(pieces, parts, strict=True):
             self._store(piece.name, *part)
@@ -58,8 +49,10 @@ class Transaction:
 
     def write_whole(self, name: str, values: Tensor) -> None:
         parse_dtype(name, dtype_name(values.dtype))
-        self.ledger.admit([(name, tuple(values.shape), 0, None)])
-        self.write(name, 0, values)
+        for part_name, part in in_parts([(name, values)], self.ledger.schema):
+            assert isinstance(part, Tensor)
+            self.ledger.admit([(part_name, tuple(part.shape), 0, None)])
+            self.write(part_name, 0, part)
         self.bytes += values.nbytes
         self.ledger.check_values()
 
@@ -68,54 +61,104 @@ class Transaction:
         self._store(name, *slice_of(values, first_row, self._place(name).kept))
 
     def _store(self, name: str, first_row: int, part: Tensor) -> None:
-        if len(part):
-            self.touched, place = True, self._place(name)
-            weight, row = self.target.weights[place.parameter], place.parameter_row + first_row - place.rows.start
-            tally = self.ledger.tally(name, self._ops.device)
-            self._ops.write_rows(weight, row, part, place.index(first_row), place.width, tally)
+        if not len(part):
+            return
+        place, copy, tally = self._place(name), self._copy(name), self.ledger.tally(name, self._ops.device)
+        weight, done, index = copy.weights[place.parameter], first_row - place.rows.start, place.index(first_row)
+        self.touched |= copy is self.target
+        if place.transposed:
+            cast = torch.empty(part.shape, dtype=weight.data.dtype, device=self._ops.device)
+            checked_copy(part, cast, index, place.width, lambda _: tally)
+            self._ops.write_columns(weight, place.parameter_row, done, cast)
+        else:
+            self._ops.write_rows(weight, place.parameter_row + done, part, index, place.width, tally)
+
+    def _copy(self, name: str) -> Copy:
+        return self.adapter if self.adapter and name.endswith(FACTORS) else self.target
 
     def _place(self, name: str) -> Place:
-        return self._layout.places[self.ledger.canonical(name)]
+        return self._copy(name).layout.places[self.ledger.canonical(name)]
 
     def finish(self, partial: bool) -> dict[str, tuple[int, int]]:
-        """Checks that the sync is whole. Returns, by name, where this rank's shard starts and its checksum."""
+        """Checks that the sync is whole. Returns, by name, where this rank's shard starts, or -1, and its checksum."""
         self.ledger.close(partial)
         places = {name: self._place(name) for name in self.ledger.checksums}
-        return {name: (place.index(place.rows.start), self.ledger.checksums[name]) for name, place in places.items()}
+        return {n: (p.index(p.rows.start) if p.rows else -1, self.ledger.checksums[n]) for n, p in places.items()}
+
+
+def _schema_of(layout: Layout, ops: Ops, may_round: bool) -> Schema:
+    places = layout.places.items()
+    return Schema(
+        shapes={name: place.shape for name, place in places},
+        aliases=layout.aliases,
+        dtype=dtype_name(ops.weight_dtype),
+        may_round=may_round,
+        dtypes={
+            n: dtype_name(dtype) for n, p in places if (dtype := layout.dtype_of(p.parameter, ops)) != ops.weight_dtype
+        },
+        wholes=layout.wholes,
+        ignored=[r"rotary_emb\.inv_freq$", *layout.ignored],  # old checkpoints store it; the config decides
+        adaptable=layout.adaptable,
+        adapter_dtype=dtype_name(ops.activation_dtype),
+    )
 
 
 class WeightStore:
     def __init__(self, layout: Layout, ops: Ops, may_round: bool, staging: bool) -> None:
-        shapes = {name: place.shape for name, place in layout.places.items()}
-        self.schema = Schema(shapes, layout.aliases, dtype_name(ops.weight_dtype), may_round)
+        self.schema = _schema_of(layout, ops, may_round)
         self.live = Copy(layout, ops)
         self.staged = Copy(layout, ops) if staging else None
         self.swaps = staging and not ops.is_cuda  # on a GPU the live weights keep their addresses, for the graphs
+        self.adapter: AdapterCopy | None = None
         self.transaction: Transaction | None = None
+        self._staged_adapter: AdapterCopy | None = None
         self._layout, self._ops = layout, ops
 
-    def open(self, staged: bool, may_round: bool = False) -> Transaction:
+    def open(self, staged: bool, may_round: bool = False, ranks: dict[str, int] | None = None) -> Transaction:
+        if ranks and not (self._staged_adapter and self._staged_adapter.ranks == ranks):
+            _release(self._staged_adapter)
+            self._staged_adapter = AdapterCopy(self._layout, ranks, self._ops)
         target = self.staged if staged and self.staged else self.live
-        schema = msgspec.structs.replace(self.schema, may_round=True) if may_round else self.schema
-        self.transaction = Transaction(self._layout, self._ops, schema, target)
+        schema = msgspec.structs.replace(
+            with_adapter(self.schema, ranks or {}), may_round=may_round or self.schema.may_round
+        )
+        self.transaction = Transaction(self._ops, schema, target, self._staged_adapter if ranks else None)
         return self.transaction
 
     def commit(self) -> None:
-        assert self.transaction
-        source, written, self.transaction = self.transaction.target, self.transaction.ledger.written, None
+        transaction, self.transaction = self.transaction, None
+        assert transaction
+        source, written = transaction.target, transaction.ledger.written & self._layout.places.keys()
+        self._commit_adapter(transaction.adapter, written)
         if source is self.live:
             return
         if len(written) < len(self._layout.places):
-            for name in written:
-                place = self._layout.places[name]
+            for place in (self._layout.places[name] for name in written):
                 new, old = source.weights[place.parameter], self.live.weights[place.parameter]
-                self._ops.copy_rows(new, old, place.parameter_row, len(place.rows))
+                self._ops.copy_rows(new, old, place.parameter_row, place.parameter_rows)
         elif self.swaps:
             self.live, self.staged = source, self.live
         else:
             self.live.arena.bytes.copy_(source.arena.bytes)
 
+    def _commit_adapter(self, new: AdapterCopy | None, written: set[str]) -> None:
+        """A weight that is replaced without an adapter loses the one that it had."""
+        old = self.adapter
+        if old and new and old.ranks == new.ranks:
+            old.arena.bytes.copy_(new.arena.bytes)
+        elif new or (old and written >= old.ranks.keys()):
+            _release(old)
+            self.adapter, self._staged_adapter = new, None if new else self._staged_adapter
+        elif old:
+            for name in written & old.ranks.keys():
+                old.weights[name + UP].data.zero_()
+
     def abort(self) -> bool:
         """Returns whether the live weights were left half written."""
         transaction, self.transaction = self.transaction, None
         return bool(transaction and transaction.touched and transaction.target is self.live)
+
+
+def _release(copy: Copy | None) -> None:
+    if copy:
+        copy.arena.release()

@@ -27,8 +27,9 @@ def _obstacles(
         needs["a GPU"] = not on_gpu
         needs["the `cuda` extra, for FlashInfer"] = not importlib.util.find_spec("flashinfer")
         needs["bfloat16 or float16"] = dtype == torch.float32
-        needs["heads of size 64, 128 or 256"] = config.heads.size not in (64, 128, 256)
+        needs["heads of size 64, 128 or 256"] = config.heads.size not in (64, 128, 256) or bool(config.latent)
         needs["a model without sliding windows"] = any(config.windows)
+    needs["a native family, or deterministic=False"] = bool(config.source) and options.deterministic
     if kernels in ("flashinfer", "reference"):
         needs["deterministic=False"] = options.deterministic
     return needs
@@ -44,8 +45,8 @@ def choose_ops(
 
 
 def check_kernels(ops: Ops, config: ModelConfig, shard: Shard) -> None:
-    window = 40 if any(config.windows) else 0
-    if name := first_wrong_kernel(ops, shard.heads, config.hidden_size, window, config.vocab_size):
+    window, routing = 40 if any(config.windows) else 0, config.mixture.routing if config.mixture else None
+    if name := first_wrong_kernel(ops, shard.heads, config.hidden_size, window, config.vocab_size, routing):
         raise StartupError(
             f"The {name} kernel of {type(ops).__name__} disagrees with its reference on {ops.device} in "
             f"{ops.weight_dtype}. Check the driver and the versions of torch, Triton and Numba. "

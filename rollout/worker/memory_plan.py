@@ -8,13 +8,14 @@ import torch
 from rollout.kernels.interface import PAGE_TOKENS, Ops
 from rollout.kernels.memory import Block, arena_bytes
 from rollout.models.config import ModelConfig
-from rollout.models.decoder import activation_widths
-from rollout.models.sharding import Shard, layout_of, shard_of, usable_tp_sizes
+from rollout.models.decoder import model_of
+from rollout.models.model import Model
+from rollout.models.sharding import shard_of, usable_tp_sizes
 from rollout.protocol.errors import StartupError
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.ranks import SLOTS
 from rollout.scheduler.scheduler import Limits
-from rollout.weights.store import weight_blocks
+from rollout.weights.layout import weight_blocks
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _BUCKET_MEGABYTES = {"cpu": (8, 16), "cuda": (128, 128)}
@@ -30,23 +31,23 @@ class MemoryPlan:
     bucket_bytes: int
 
 
-def working_blocks(config: ModelConfig, shard: Shard, ops: Ops, limits: Limits) -> dict[str, Block]:
+def working_blocks(model: Model, ops: Ops, limits: Limits) -> dict[str, Block]:
     """Everything but weights and KV that grows with the model or the batch."""
-    blocks: dict[str, Block] = {
-        name: ((limits.step_tokens, ops.row_stride(width)), ops.activation_dtype)
-        for name, width in activation_widths(config, shard).items()
-    }
-    blocks["logits"] = ((limits.max_running, ops.row_stride(config.vocab_size)), torch.float32)
-    blocks["seen"] = ((limits.max_running, config.vocab_size), torch.uint8)
+    blocks: dict[str, Block] = {}
+    for name, (width, rows_a_token, dtype) in model.buffers.items():
+        shape = (rows_a_token * limits.step_tokens or 1, width if dtype else ops.row_stride(width))
+        blocks[name] = (shape, dtype or ops.activation_dtype)
+    blocks["logits"] = ((limits.max_running, ops.row_stride(model.config.vocab_size)), torch.float32)
+    blocks["seen"] = ((limits.max_running, model.config.vocab_size), torch.uint8)
     return blocks
 
 
-def kv_block(config: ModelConfig, shard: Shard, ops: Ops, pages: int) -> Block:
-    return (len(config.windows), pages, ops.page_values(shard.heads)), ops.activation_dtype
+def kv_block(model: Model, ops: Ops, pages: int) -> Block:
+    return (len(model.config.windows), pages, ops.page_values(model.shard.heads)), ops.activation_dtype
 
 
-def _bucket_bytes(config: ModelConfig, ops: Ops) -> int:
-    values = sum(map(math.prod, layout_of(config, shard_of(config, 0, 1)).parameters.values()))
+def _bucket_bytes(model: Model, ops: Ops) -> int:
+    values = sum(math.prod(place.shape) for place in model.layout.places.values())
     least, most = _BUCKET_MEGABYTES[ops.device.type]
     return min(most, max(least, values * ops.weight_dtype.itemsize // _BUCKETS >> 20)) << 20
 
@@ -59,14 +60,17 @@ class Needs:
     """The least that the largest of `ranks` ranks takes, in bytes. It comes from the config alone."""
 
     def __init__(self, options: EngineOptions, config: ModelConfig, ops: Ops, ranks: int) -> None:
-        shard, length = shard_of(config, ranks - 1, ranks), options.max_model_len or config.max_positions
+        model, length = (
+            model_of(config, shard_of(config, ranks - 1, ranks)),
+            options.max_model_len or config.max_positions,
+        )
         step_tokens = max(_STEP_TOKENS[ops.device.type], options.max_running)
-        self.limits = Limits(PAGE_TOKENS, 0, length, options.max_running, step_tokens)
-        self.weights = arena_bytes(weight_blocks(layout_of(config, shard), ops))
-        blocks = working_blocks(config, shard, ops, self.limits)
-        self.bucket = _bucket_bytes(config, ops)
+        self.limits = Limits(PAGE_TOKENS, 0, length, options.max_running, step_tokens, config.rope.short_positions)
+        self.weights = arena_bytes(weight_blocks(model.layout, ops))
+        blocks = working_blocks(model, ops, self.limits)
+        self.bucket = _bucket_bytes(model, ops)
         self.working = arena_bytes(list(blocks.values())) + SLOTS * self.bucket
-        self.page = arena_bytes([kv_block(config, shard, ops, 1)])
+        self.page = arena_bytes([kv_block(model, ops, 1)])
         self.tokens = options.kv_cache_tokens or options.max_model_len or min(length, 1024)
         self.kv = (self.tokens // PAGE_TOKENS + 2) * self.page
         self.copies = 1 + (options.staging is True)

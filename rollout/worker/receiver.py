@@ -174,8 +174,7 @@ class Receiver:
 
     async def _open_folder(self, folder: Path) -> OpenedFolder:
         checkpoint = await asyncio.to_thread(Checkpoint, folder)
-        checkpoint.check(self._store.schema)
-        self._reader = Reader(checkpoint)
+        self._reader = Reader(checkpoint, self._store.schema)
         return OpenedFolder(self._reader.ring, self._reader.buckets)
 
     def _disk_ring(self, ring: HostRing) -> torch.Tensor:

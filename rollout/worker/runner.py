@@ -8,47 +8,63 @@ import torch
 
 from rollout.kernels.interface import Batch, HostBatch, Ops, to_device, upload
 from rollout.kernels.memory import Arena
-from rollout.models.config import ModelConfig
-from rollout.models.decoder import Decoder, activation_widths
-from rollout.models.sharding import Shard
+from rollout.models.model import Model, Pass
 from rollout.protocol.errors import InvalidState
 from rollout.protocol.params import SamplingParams
 from rollout.protocol.plan import Change, Drawn, Seat, Step
 from rollout.scheduler.scheduler import Limits
-from rollout.weights.store import Copy, WeightStore
+from rollout.weights.layout import Copy
+from rollout.weights.store import WeightStore
 from rollout.worker.memory_plan import kv_block, working_blocks
 from rollout.worker.peers import RankGroup
+from rollout.worker.routes import Routes
 from rollout.worker.sampler import Results, Sampler
 
 
 class Runner:
-    def __init__(
-        self, config: ModelConfig, shard: Shard, ops: Ops, limits: Limits, store: WeightStore, peers: RankGroup | None
-    ) -> None:
-        self.ops, self.store, self._peers, self._heads = ops, store, peers, shard.heads
-        blocks = working_blocks(config, shard, ops, limits) | {"kv": kv_block(config, shard, ops, limits.pages)}
+    def __init__(self, model: Model, ops: Ops, limits: Limits, store: WeightStore, peers: RankGroup | None) -> None:
+        self.ops, self.store, self._model, self._peers, self._limits = ops, store, model, peers, limits
+        config, mixture = model.config, model.config.mixture
+        blocks = working_blocks(model, ops, limits) | {"kv": kv_block(model, ops, limits.pages)}
         self._arena = Arena(list(blocks.values()), ops.device)
         buffers = dict(zip(blocks, self._arena.tensors, strict=True))
         self._kv, self._logits = buffers["kv"], buffers["logits"][:, : config.vocab_size]
-        pages = -(-limits.max_model_len // limits.page_tokens)
-        self._batch = Batch.empty(ops.device, limits.step_tokens, limits.max_running, pages)
+        pages, chosen = -(-limits.max_model_len // limits.page_tokens), mixture.routing.chosen if mixture else 0
+        self._batch = Batch.empty(ops.device, limits.step_tokens, limits.max_running, pages, chosen)
         self._page_table = np.zeros((limits.max_running, pages), np.int32)
-        activations = {name: buffers[name][:, :width] for name, width in activation_widths(config, shard).items()}
-        cos_sin = config.cos_sin(limits.max_model_len).to(ops.device)
-        self._model = Decoder(config, shard, ops, peers, activations, cos_sin)
+        self._buffers = {name: buffers[name][:, : buffer.width] for name, buffer in model.buffers.items()}
+        self._cos_sin = config.rope.table(limits.max_model_len).to(ops.device)
         self._sampler = Sampler(ops, self._batch, self._logits, buffers["seen"])
-        served = (store.live, store.staged) if store.swaps else (store.live,)
-        self._programs = {copy: self._record(copy) for copy in served if copy}
+        has_routes = mixture and mixture.layers and not model.shard.rank
+        self._routes = Routes(mixture, limits, buffers["routes"]) if mixture and has_routes else None
         self._launched: deque[tuple[Callable[[], None], Results]] = deque()
         self._asleep = False
         self.has_weights = False
+        self._record()
 
-    def _record(self, copy: Copy) -> Callable[[], None]:
-        def step() -> None:
-            self._model.forward(copy.weights, self._batch, self._kv, self._logits)
-            self._sampler.draw()
+    @property
+    def needs_recording(self) -> bool:
+        return self._recorded_adapter is not self.store.adapter and not self._asleep
 
-        return self.ops.record(step, self._batch, self._heads)
+    def _record(self) -> None:
+        ops, store, model, batch, buffers = self.ops, self.store, self._model, self._batch, dict(self._buffers)
+        if adapter := store.adapter:
+            shape = (self._limits.step_tokens, ops.row_stride(adapter.widest_rank))
+            buffers["low_rank"] = torch.zeros(shape, dtype=ops.activation_dtype, device=ops.device)
+
+        def program_of(copy: Copy) -> Callable[[], None]:
+            def step() -> None:
+                model.forward(operands)
+                self._sampler.draw()
+
+            operands = Pass(
+                ops, batch, copy.weights, adapter, buffers, self._kv, self._cos_sin, self._logits, self._peers
+            )
+            return ops.record(step, batch, model.shard.heads) if model.is_recordable else step
+
+        self._programs: dict[Copy, Callable[[], None]] = {}  # first, so that old graphs give their memory back
+        self._programs = {copy: program_of(copy) for copy in (store.live, store.swaps and store.staged) if copy}
+        self._recorded_adapter = adapter
 
     def warm_up(self) -> None:
         self.launch(Step([Seat(0, SamplingParams(), 0, [])], [(0, 0, 0)], [0], [0], [0], [0], [-1]))
@@ -67,16 +83,20 @@ class Runner:
                 self._page_table[changes[0], changes[1]] = changes[2]
                 lines, columns, pages = to_device(changes, device)
                 batch.page_table[lines, columns] = pages
+            for seat in step.seats if self._model.config.rope.short_frequencies is not None else ():
+                batch.angle_offsets[seat.slot].fill_(0 if seat.is_long else self._limits.max_model_len)
             self._sampler.load(step.seats, results)
             if step.tokens:
                 batch.load(host)
                 batch.output_rows.set(len(sources))
                 upload(batch.tokens, tokens)
                 upload(batch.output_sources, sources)
-                self.ops.plan(batch, self._heads, host)
+                self.ops.plan(batch, self._model.shard.heads, host)
 
         def after() -> None:
             self._sampler.copy_out(results)
+            if self._routes:
+                results.read_routes = self._routes.copy_out(step, self._page_table)
             for source, target in step.page_copies:
                 self._kv[:, target] = self._kv[:, source]
 
@@ -106,15 +126,17 @@ class Runner:
                 self._asleep = False
             case "open_first" | "open_in_place":
                 self._restore(store.live.arena)
-                store.open(staged=False, may_round=change.action == "open_first")
+                store.open(staged=False, may_round=change.action == "open_first", ranks=change.adapter)
             case "open_staged":
                 self._restore(store.live.arena, *staged)
-                store.open(staged=True)
+                store.open(staged=True, ranks=change.adapter)
             case "commit":
                 store.commit()
                 self.has_weights = True
             case "abort":
                 self.has_weights &= not store.abort()
+            case "record":
+                self._record()
         if self._asleep and store.staged and not store.transaction:
             store.staged.arena.release()
         if self.ops.is_cuda:

@@ -1,5 +1,7 @@
 """Each running sample's settings and noise, and the results of a step."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from rollout.kernels.interface import Batch, Draw, Ops, to_device, upload
 from rollout.protocol.params import SamplingParams
 from rollout.protocol.plan import Drawn, Seat, Step
+from rollout.protocol.results import RoutedExperts
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _PLAIN = {Draw.TEMPERATURE: 0, Draw.PENALTY: 1, Draw.KEEP_LOGPROBS: 0}  # how prompt tokens are scored
@@ -34,6 +37,7 @@ class Results:
 
     def __init__(self, draws: np.ndarray, detailed: dict[int, SamplingParams]) -> None:
         self.draws = draws
+        self.read_routes: Callable[[], dict[int, RoutedExperts]] = dict
         self._ranked = {output: params.top_logprobs for output, params in detailed.items() if params.top_logprobs}
         self._masked = [output for output, params in detailed.items() if params.returns_mask]
 
@@ -51,7 +55,7 @@ class Results:
             self._kept = _to_host(rows(self._masked) > -np.inf)
 
     def read(self) -> Drawn:
-        drawn = Drawn(self._tokens.tolist(), self._logprobs.tolist())
+        drawn = Drawn(self._tokens.tolist(), self._logprobs.tolist(), routes=self.read_routes())
         for line, (output, count) in enumerate(self._ranked.items()):
             values, ids = (part[line, :count].tolist() for part in self._top)
             drawn.top_logprobs[output] = {id: value for id, value in zip(ids, values, strict=True) if value > -np.inf}

@@ -9,8 +9,9 @@ import zmq
 from huggingface_hub import snapshot_download
 
 from rollout.kernels.cpu.ngrams import NgramTable
-from rollout.models.config import read_config
-from rollout.models.sharding import layout_of, shard_of
+from rollout.models.decoder import model_of
+from rollout.models.reading import read_config
+from rollout.models.sharding import shard_of
 from rollout.protocol.errors import StartupError
 from rollout.protocol.post import address_of
 from rollout.protocol.ranks import Lead, RankSettings, Ready
@@ -70,17 +71,20 @@ def serve(settings: RankSettings, pulse: Pulse) -> None:
         with pulse.doing("downloading weights", patient=True):
             dtype = DTYPES.get(options.dtype, _open_checkpoint(options.model, folder).dtype)
     ops = choose_ops(options, config, device, dtype, threads)
-    plan, layout = plan_memory(options, config, ops, free), layout_of(config, shard)
+    plan, model = plan_memory(options, config, ops, free), model_of(config, shard)
+    layout = model.layout
     store = WeightStore(layout, ops, may_round=options.dtype != "auto", staging=plan.staging)
 
     with pulse.doing("compiling kernels", patient=True):
         check_kernels(choose_ops(options, config, device, dtype, threads), config, shard)
-        runner = Runner(config, shard, ops, plan.limits, store, peers)
+        runner = Runner(model, ops, plan.limits, store, peers)
         runner.warm_up()
         drafter = Drafter(NgramTable(), options.max_running) if options.speculation and not rank else None
 
     info = ModelInfo(
         model=options.model,
+        implementation=config.implementation,
+        mixture_layers=len(config.mixture.layers) if config.mixture else 0,
         device=device.type,
         dtype=store.schema.dtype,
         tp_size=ranks,

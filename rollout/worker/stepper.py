@@ -34,9 +34,11 @@ class Stepper:
         while self._scheduler.steps_in_flight:
             self._collect()
 
-    def change(self, action: Action) -> None:
+    def change(self, action: Action, adapter: dict[str, int] | None = None) -> None:
         self.drain()
-        self._team.run(Change(action))
+        self._team.run(Change(action, adapter or {}))
+        if self._team.needs_recording:
+            self._team.run(Change("record"))
 
     def _collect(self) -> None:
         drawn = self._team.run(Collect())

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable
 
 from rollout.protocol.errors import InvalidState, SyncError
+from rollout.protocol.plan import Action
 from rollout.protocol.ranks import CommitSync, Committed, OpenSync, Outputs
 from rollout.protocol.results import FinishReason
 from rollout.scheduler.scheduler import Scheduler
+from rollout.weights.adapters import FACTORS
 from rollout.worker.pulse import Pulse
 from rollout.worker.stepper import Stepper
 
@@ -52,9 +54,11 @@ class Swap:
         self.open, self._staged = message, self._can_stage and self._stepper.has_weights
 
         def start() -> None:
-            self._stepper.change("open_first" if message.first else "open_staged" if self._staged else "open_in_place")
+            action: Action = "open_first" if message.first else "open_staged" if self._staged else "open_in_place"
+            self._stepper.change(action, message.adapter)
             self._in_place = not self._staged
-            self._pulse.reply(message.call)
+            known = self._checksums if message.adapter and self._stepper.has_weights else {}
+            self._pulse.reply(message.call, {name: sum for name, sum in known.items() if not name.endswith(FACTORS)})
 
         if self._staged:
             start()
@@ -69,6 +73,9 @@ class Swap:
             self._stepper.version = self._stepper.version + 1 if message.version is None else message.version
             # The clock, so that epochs go on rising when a whole pool of replicas is started again.
             self.epoch = max(self.epoch + 1, time.time_ns() // 1000) if message.epoch is None else message.epoch
+            for name in [name for name in self._checksums if name.endswith(FACTORS)]:
+                if self.open.adapter or name.rpartition(".")[0] in message.checksums:
+                    del self._checksums[name]
             self._checksums, self._fingerprint = self._checksums | message.checksums, None
             self._interrupted = {s.id: len(s.tokens) for s in scheduler.running.values() if s.has_output or not keep}
             self._next_token_due = self._stepper.last_step_end + self._stepper.usual_step_seconds

@@ -10,10 +10,12 @@ from rollout.protocol.plan import Change, Collect, Drawn, Plan, Step
 from rollout.worker.pulse import Pulse
 from rollout.worker.runner import Runner
 
+_RECORD = Change("record")  # which may compile kernels
+
 
 def _carry_out(plan: Plan, runner: Runner, pulse: Pulse) -> Drawn | None:
     activity = f"changing its memory ({plan.action})" if isinstance(plan, Change) else "running a step"
-    with pulse.doing(activity, runner.ops.progress):
+    with pulse.doing(activity, runner.ops.progress, patient=plan == _RECORD):
         match plan:
             case Step():
                 runner.launch(plan)
@@ -33,6 +35,10 @@ class Team:
     @property
     def has_weights(self) -> bool:
         return self._runner.has_weights
+
+    @property
+    def needs_recording(self) -> bool:
+        return self._runner.needs_recording
 
     def run(self, plan: Plan) -> Drawn | None:
         if self._followers:

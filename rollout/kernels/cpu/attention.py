@@ -1,4 +1,5 @@
 """Paged attention. For each KV head a page holds keys as [size, PAGE_TOKENS], then values as [PAGE_TOKENS, size].
+A latent head has only the second form, and is turned into the first as it is read.
 
 A row's scores, softmax and weighted sum run over its positions in order, so its bits are the same however the
 batch is cut. Adjacent rows that name the same page multiply it in one tile: a group reads its prompt once.
@@ -37,13 +38,13 @@ _ROW_COST = 128  # what a row costs beside its positions, in positions
 _PAGE, _START, _FILLED, _FIRST_ROW, _STOP_ROW, _RUN_FIELDS = range(6)
 
 
-def head_values(size: int) -> int:
+def head_values(size: int, latent: int) -> int:
     """The floats that one KV head takes in a page. Rows of values are padded to whole panels."""
-    return PAGE_TOKENS * (size + -(-size // PANEL) * PANEL)
+    return PAGE_TOKENS * ((0 if latent else size) + -(-size // PANEL) * PANEL)
 
 
 def scratch_values(group: int, size: int, context: int) -> int:
-    return max(BLOCK_QUERIES, group) * (2 * (size + PANEL) + 2 * (context + PAGE_TOKENS + LANES))
+    return max(BLOCK_QUERIES, group) * (2 * (size + PANEL) + 2 * (context + PAGE_TOKENS + LANES)) + size * PAGE_TOKENS
 
 
 _head_values = helper(head_values)
@@ -61,6 +62,7 @@ def rotate_and_store(
     query_heads: int,
     kv_heads: int,
     size: int,
+    latent: int,
     cache: Floats,
     qkv: Floats,
     qkv_stride: int,
@@ -69,8 +71,7 @@ def rotate_and_store(
     eps: int,
     cos_sin: Floats,
 ) -> None:
-    half, per_head = size // 2, _head_values(size)
-    value_stride = per_head // PAGE_TOKENS - size
+    half, per_head, value_stride = size // 2, _head_values(size, latent), -(-size // PANEL) * PANEL
     first, stop = share_of(count[0], share, shares)
     for row in range(first, stop):
         position = positions[row]
@@ -79,7 +80,7 @@ def rotate_and_store(
             x = qkv + (row * qkv_stride + head * size)
             if address(query_norm):
                 rms_norm(x, size, query_norm if head < query_heads else key_norm, as_double(eps), x)
-            for i in range(0, half, LANES):
+            for i in range(0, half if address(cos_sin) else 0, LANES):
                 left = half - i
                 cos, sin = load(angles + i, left), load(angles + (half + i), left)
                 low, high = load(x + i, left), load(x + (half + i), left)
@@ -89,9 +90,10 @@ def rotate_and_store(
         for head in range(kv_heads):
             key = qkv + (row * qkv_stride + (query_heads + head) * size)
             stored = cache + (page * kv_heads + head) * per_head
-            for i in range(size):
+            for i in range(0 if latent else size):
                 stored[i * PAGE_TOKENS + offset] = key[i]
-            value, target = key + kv_heads * size, stored + (size * PAGE_TOKENS + offset * value_stride)
+            value = key if latent else key + kv_heads * size
+            target = stored + (per_head - (PAGE_TOKENS - offset) * value_stride)
             poison = splat(0)
             for i in range(0, size, LANES):
                 poison = poison + load(value + i, size - i) * 0
@@ -99,7 +101,7 @@ def rotate_and_store(
             for i in range(0, size, LANES):
                 store(target + i, size - i, load(value + i, size - i) if is_finite else splat(0))
             if not is_finite:
-                stored[offset] = math.nan
+                (target + latent if latent else stored + offset)[0] = math.nan
 
 
 @helper
@@ -199,15 +201,18 @@ def attend(
     query_heads: int,
     kv_heads: int,
     size: int,
+    latent: int,
     cache: Floats,
     qkv: Floats,
     qkv_stride: int,
     window: int,
+    scale: int,
     out: Floats,
     out_stride: int,
 ) -> None:
-    rows, group, per_head = count[0], query_heads // kv_heads, _head_values(size)
-    padded, block_rows = per_head // PAGE_TOKENS - size, max(1, BLOCK_QUERIES // group)
+    rows, group, per_head = count[0], query_heads // kv_heads, _head_values(size, latent)
+    padded, block_rows, value_size = -(-size // PANEL) * PANEL, max(1, BLOCK_QUERIES // group), latent or size
+    turned, scratch = scratch, scratch + size * PAGE_TOKENS
     span = 1 if rows * kv_heads >= 2 * block_rows * shares else SHARES_A_THREAD  # each cut reads some pages twice
     if share % span:
         return
@@ -232,11 +237,11 @@ def attend(
             for member in range(group):
                 x, query = qkv + ((first + row) * qkv_stride + (head * group + member) * size), row * group + member
                 for i in range(0, padded, LANES):
-                    store(scaled + (query * padded + i), LANES, load(x + i, size - i) * (1 / math.sqrt(size)))
+                    store(scaled + (query * padded + i), LANES, load(x + i, size - i) * as_double(scale))
                     store(mixed + (query * padded + i), LANES, splat(0))
 
         keys = cache + head * per_head
-        values, page_stride = keys + size * PAGE_TOKENS, kv_heads * per_head
+        values, page_stride = keys + (per_head - padded * PAGE_TOKENS), kv_heads * per_head
         for index in range(run_count):
             run, is_last = runs + index * _RUN_FIELDS, index == run_count - 1
             query, height = run[_FIRST_ROW] * group, (run[_STOP_ROW] - run[_FIRST_ROW]) * group
@@ -246,6 +251,10 @@ def attend(
                 keys + run[_PAGE] * page_stride,
                 scores + (query * stride + run[_START]),
             )
+            if latent:
+                for i in range(size * PAGE_TOKENS):
+                    turned[i] = page[i % PAGE_TOKENS * padded + i // PAGE_TOKENS]
+                page = turned
             _product(height, x, padded, page, PAGE_TOKENS, size, y, stride, 0, address(ahead))
         for query in range(queries):
             position = positions[first + query // group]
@@ -263,6 +272,7 @@ def attend(
 
         for row in range(stop - first):
             for member in range(group):
-                y, query = out + ((first + row) * out_stride + (head * group + member) * size), row * group + member
-                for i in range(0, size, LANES):
-                    store(y + i, size - i, load(mixed + (query * padded + i), LANES) / totals[query])
+                y = out + ((first + row) * out_stride + (head * group + member) * value_size)
+                query = row * group + member
+                for i in range(0, value_size, LANES):
+                    store(y + i, value_size - i, load(mixed + (query * padded + i), LANES) / totals[query])

@@ -36,32 +36,47 @@ def linear(
     outputs: int,
     out: Floats,
     out_stride: int,
+    accumulate: int,
+    groups: int,
+    group_rows: int,
+    offsets: Ints,
+    x_step: int,
+    out_step: int,
 ) -> None:
-    rows = count[0]
+    """Works through blocks: the groups of a grouped weight, or else as many rows as the cache holds."""
+    first_row, rows = 0, count[0]
     lines = (inputs * value_bytes(weight) + 3) // 4
     panels = (outputs + PANEL - 1) // PANEL
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     most_tiles = max(4, _BLOCK_BYTES // (4 * inputs * TILE_ROWS))
-    blocks = (tiles + most_tiles - 1) // most_tiles
+    blocks = groups if groups else (tiles + most_tiles - 1) // most_tiles
     first_unit, stop_unit = share_of(blocks * panels, share, shares)
     for unit in range(first_unit, stop_unit):
-        column = unit % panels * PANEL
-        panel = weight + column * lines * 4 // value_bytes(weight)
-        first_tile, stop_tile = share_of(tiles, unit // panels, blocks)
+        block, column = unit // panels, unit % panels * PANEL
+        if address(offsets):
+            first_row, rows = offsets[block], offsets[block + 1] - offsets[block]
+            tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+        first_tile, stop_tile = (0, tiles) if groups else share_of(tiles, block, blocks)
+        panel, width = weight + (block * group_rows + column) * lines * 4 // value_bytes(weight), outputs - column
         # Several tiles fetch the next panel between them as they compute. A lone tile just streams this one.
-        step = _LINE_BYTES // (stop_tile - first_tile)
+        step = _LINE_BYTES // max(1, stop_tile - first_tile)
         ahead = address(panel) + (_STREAM_AHEAD if step == _LINE_BYTES else lines * _LINE_BYTES)
+        is_direct = width >= PANEL and not accumulate and not address(bias)
         for index in range(first_tile, stop_tile):
             first, stop = share_of(rows, index, tiles)
-            target = out + (first * out_stride + column)
-            tile(stop - first, x + first * x_stride, x_stride, panel, PANEL, inputs, target, out_stride, 0, ahead, step)
+            source = x + ((first_row + first) * x_stride + block * x_step)
+            target = out + ((first_row + first) * out_stride + block * out_step + column)
+            sums, stride = target if is_direct else scratch, out_stride if is_direct else PANEL
+            tile(stop - first, source, x_stride, panel, PANEL, inputs, sums, stride, 0, ahead, step)
             ahead += lines * step
-            if address(bias):
-                for lane in range(0, PANEL, LANES):
-                    offset = load(bias + (column + lane), outputs - column - lane)
-                    for row in range(stop - first):
-                        place = target + (row * out_stride + lane)
-                        store(place, LANES, load(place, LANES) + offset)
+            for lane in range(0, 0 if is_direct else min(width, PANEL), LANES):
+                offset = load(bias + (column + lane), width - lane) if address(bias) else splat(0)
+                for row in range(stop - first):
+                    place, values = (
+                        target + (row * out_stride + lane),
+                        load(sums + (row * PANEL + lane), LANES) + offset,
+                    )
+                    store(place, width - lane, values + load(place, width - lane) if accumulate else values)
 
 
 def embed(

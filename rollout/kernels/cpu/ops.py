@@ -7,24 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.kernels.cpu import attention, linear, packing, rowwise, sampling
+from rollout.kernels.cpu import attention, linear, mixture, packing, rowwise, sampling
 from rollout.kernels.cpu.compiler import compiled
 from rollout.kernels.cpu.tape import Argument, Tape, Threads
-from rollout.kernels.cpu.target import PANEL
-from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, Ops, RowCount, Weight, common_stride
+from rollout.kernels.cpu.target import PANEL, TILE_ROWS
+from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, Ops, Routing, RowCount, Weight, common_stride
 
 _SHARES_A_THREAD = 16
 
 
 def _paging(batch: Batch, heads: Heads, cache: Tensor, qkv: Tensor) -> list[Argument]:
     rows = [batch.rows, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0)]
-    return [*rows, heads.query, heads.kv, heads.size, cache, qkv, qkv.stride(0)]  # type: ignore[list-item]
+    return [*rows, heads.query, heads.kv, heads.size, heads.latent, cache, qkv, qkv.stride(0)]  # type: ignore[list-item]
 
 
 class CpuOps(Ops):
     def __init__(self, weight_dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), weight_dtype, torch.float32)
         self._threads = Threads(threads)
+        self._threads.reserve_scratch(TILE_ROWS * PANEL)
         self._recording: Tape | None = None
         self._queue: deque[Callable[[], None]] = deque()
 
@@ -32,11 +33,11 @@ class CpuOps(Ops):
         stride = -(-columns // PANEL) * PANEL
         return stride + 16 if stride % 128 == 0 else stride  # or a tile's rows would fight for the same cache sets
 
-    def weight_values(self, shape: tuple[int, ...]) -> int:
-        return shape[0] if len(shape) == 1 else packing.packed_values(shape[0], shape[1], self.weight_dtype)
+    def weight_values(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        return shape[0] if len(shape) == 1 else packing.packed_values(shape[0], shape[1], dtype)
 
     def page_values(self, heads: Heads) -> int:
-        return heads.kv * attention.head_values(heads.size)
+        return heads.kv * attention.head_values(heads.size, heads.latent)
 
     def write_rows(
         self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int, tally: Tensor
@@ -45,6 +46,9 @@ class CpuOps(Ops):
             packing.copy(values, weight.data[first_row : first_row + len(values)], first_index, index_stride, tally)
         else:
             packing.pack(values, weight, first_row, first_index, index_stride, tally)
+
+    def write_columns(self, weight: Weight, first_row: int, first_column: int, values: Tensor) -> None:
+        packing.pack_columns(weight, first_row, first_column, values)
 
     def copy_rows(self, source: Weight, target: Weight, first_row: int, rows: int) -> None:
         if len(source.shape) == 1:
@@ -94,8 +98,8 @@ class CpuOps(Ops):
 
     def _add(self, kernel: Any, *arguments: Argument, shares_a_thread: int = 1) -> None:
         tape = self._recording or Tape(self._threads)
-        reads_weights = "Stored" in kernel.__annotations__.values()
-        function = compiled(kernel, self.weight_dtype if reads_weights else None)
+        dtype = next((each.data.dtype for each in arguments if isinstance(each, Weight)), self.weight_dtype)
+        function = compiled(kernel, dtype if "Stored" in kernel.__annotations__.values() else None)
         tape.add_kernel(function, shares_a_thread * self._threads.count, arguments)
         if not self._recording:
             tape()
@@ -106,11 +110,44 @@ class CpuOps(Ops):
             linear.embed, batch.rows, batch.tokens, batch.drawn, table, first_token, *table.shape, out, out.stride(0)
         )
 
-    def linear(self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
+    def linear(
+        self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
+    ) -> None:
         outputs, inputs = weight.shape
-        assert out.stride(0) >= -(-outputs // PANEL) * PANEL, "tiles write whole panels"
-        operands = (rows, x, x.stride(0), weight, bias, inputs, outputs, out, out.stride(0))
-        self._add(linear.linear, *operands, shares_a_thread=_SHARES_A_THREAD)
+        operands = (rows, x, x.stride(0), weight, bias, inputs, outputs, out, out.stride(0), accumulate)
+        self._add(linear.linear, *operands, 0, 0, None, 0, 0, shares_a_thread=_SHARES_A_THREAD)
+
+    def grouped_linear(self, rows: RowCount, x: Tensor, weight: Weight, offsets: Tensor | None, out: Tensor) -> None:
+        groups, steps = (x.shape[1], (x.stride(1), out.stride(1))) if offsets is None else (len(offsets) - 1, (0, 0))
+        operands = (rows, x, x.stride(0), weight, None, weight.shape[1], out.shape[-1], out, out.stride(0), False)
+        grouping = (groups, weight.shape[0] // groups, offsets, *steps)
+        self._add(linear.linear, *operands, *grouping, shares_a_thread=4 * _SHARES_A_THREAD)
+
+    def route(
+        self, rows: RowCount, routing: Routing, logits: Tensor, bias: Weight | None, experts: Tensor, shares: Tensor
+    ) -> None:
+        self._threads.reserve_scratch(3 * routing.experts)
+        settings = (routing.experts, routing.chosen, routing.normalised, float(routing.scale))
+        outputs = (routing.groups, routing.kept_groups, experts, experts.stride(0), shares)
+        self._add(mixture.route, rows, logits, logits.stride(0), bias, *settings, *outputs)
+
+    def sort_pairs(self, rows: RowCount, experts: Tensor, offsets: Tensor, sources: Tensor, places: Tensor) -> None:
+        self._threads.reserve_scratch(len(offsets))
+        sizes = (experts.stride(0), experts.shape[1], len(offsets) - 1)
+        self._add(mixture.sort_pairs, rows, experts, *sizes, offsets, sources, places)
+
+    def combine(
+        self,
+        rows: RowCount,
+        results: Tensor,
+        places: Tensor,
+        shares: Tensor,
+        gate: Tensor | None,
+        out: Tensor,
+        add: bool,
+    ) -> None:
+        operands = (rows, results, places, shares, shares.shape[1], gate, 0 if gate is None else gate.stride(0))
+        self._add(mixture.combine, *operands, out, out.shape[1], common_stride(results, out), add)
 
     def add_rms_norm(
         self, rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
@@ -124,6 +161,10 @@ class CpuOps(Ops):
     def take_rows(self, rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
         self._add(rowwise.take_rows, rows, x, sources, out, out.shape[1], common_stride(x, out))
 
+    def rotate(self, batch: Batch, x: Tensor, cos_sin: Tensor, interleaved: bool, out: Tensor) -> None:
+        angles = (batch.rows, batch.positions, batch.slots, batch.angle_offsets, cos_sin)
+        self._add(rowwise.rotate, *angles, *x.shape[1:], interleaved, x, *x.stride()[:2], out, *out.stride()[:2])
+
     def rotate_and_store(
         self,
         batch: Batch,
@@ -131,7 +172,7 @@ class CpuOps(Ops):
         qkv: Tensor,
         norms: tuple[Weight, Weight] | None,
         eps: float,
-        cos_sin: Tensor,
+        cos_sin: Tensor | None,
         cache: Tensor,
     ) -> None:
         operands = _paging(batch, heads, cache, qkv)
@@ -140,8 +181,8 @@ class CpuOps(Ops):
     def attend(self, batch: Batch, heads: Heads, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:
         context = batch.page_table.shape[1] * PAGE_TOKENS
         self._threads.reserve_scratch(attention.scratch_values(heads.query // heads.kv, heads.size, context))
-        operands = _paging(batch, heads, cache, qkv)
-        self._add(attention.attend, *operands, window, out, out.stride(0), shares_a_thread=attention.SHARES_A_THREAD)
+        operands = (*_paging(batch, heads, cache, qkv), window, heads.scale, out, out.stride(0))
+        self._add(attention.attend, *operands, shares_a_thread=attention.SHARES_A_THREAD)
 
     def sample(
         self, rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor

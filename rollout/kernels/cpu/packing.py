@@ -167,3 +167,13 @@ def copy_packed_rows(source: Weight, target: Weight, first_row: int, rows: int) 
         part = (slice(panel, panel + max(whole, 1)), slice(None), slice(lane, lane + lanes))
         old[part] = new[part]
         row += whole * PANEL or lanes
+
+
+def pack_columns(weight: Weight, first_row: int, first_column: int, values: Tensor) -> None:
+    per_word, panels = 4 // values.itemsize, -(-values.shape[1] // PANEL)
+    packed = weight.data.view(-(-weight.shape[0] // PANEL), -1, PANEL, per_word)[first_row // PANEL :][:panels]
+    columns = torch.nn.functional.pad(values, (0, -values.shape[1] % PANEL)).view(len(values), panels, PANEL)
+    for start in range(per_word):
+        line, half = divmod(first_column + start, per_word)
+        part = columns[start::per_word]
+        packed[:, line : line + len(part), :, half] = part.transpose(0, 1)

@@ -91,3 +91,34 @@ def take_rows(
     for row in range(first, stop):
         for i in range(0, width, LANES):
             store(out + (row * stride + i), width - i, load(x + (sources[row] * stride + i), width - i))
+
+
+def rotate(
+    share: int,
+    shares: int,
+    scratch: Floats,
+    count: Longs,
+    positions: Ints,
+    slots: Ints,
+    angle_offsets: Ints,
+    cos_sin: Floats,
+    heads: int,
+    size: int,
+    interleaved: int,
+    x: Floats,
+    x_stride: int,
+    x_step: int,
+    out: Floats,
+    out_stride: int,
+    out_step: int,
+) -> None:
+    half = size // 2
+    spacing, gap = (2, 1) if interleaved else (1, half)
+    first, stop = share_of(count[0], share, shares)
+    for row in range(first, stop):
+        angles = cos_sin + (positions[row] + angle_offsets[slots[row]]) * size
+        for head in range(heads):
+            source, target = x + (row * x_stride + head * x_step), out + (row * out_stride + head * out_step)
+            for i in range(half):
+                low, high, cos, sin = source[i * spacing], source[i * spacing + gap], angles[i], angles[half + i]
+                target[i * spacing], target[i * spacing + gap] = low * cos - high * sin, high * cos + low * sin

@@ -1,4 +1,8 @@
-"""Paged attention in Triton, over the items of `attention_plan`. A layer's cache is [pages, 2, tokens, heads, size]."""
+"""Paged attention in Triton, over the items of `attention_plan`. A layer's cache is [pages, 2, tokens, heads, size].
+
+A latent cache is [pages, tokens, size + rest]: the value, then the rest of the key. Its query heads are taken in
+groups as if each had a KV head, so that a tile's sums fit in registers.
+"""
 
 import math
 
@@ -35,6 +39,8 @@ def attend(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
+    REST: tl.constexpr,
+    REST_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
@@ -47,7 +53,10 @@ def attend(
         row, head = first_row + member, kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
         real = member < rows
         inside, places = real[:, None] & (columns < SIZE)[None, :], head[:, None] * SIZE + columns[None, :]
-        query = tl.load(qkv + row[:, None] * qkv_stride + places, mask=inside, other=0.0)
+        queries, rest = qkv + (row * qkv_stride + head * (SIZE + REST))[:, None], tl.arange(0, REST_BLOCK)[None, :]
+        query = tl.load(queries + columns[None, :], mask=inside, other=0.0)
+        if REST:
+            query_rest = tl.load(queries + SIZE + rest, mask=real[:, None] & (rest < REST), other=0.0)
         newest = tl.load(positions + row, mask=real, other=-1)
         state = (first_state + member * states) * (KV_HEADS * GROUP) + head
 
@@ -73,13 +82,20 @@ def attend(
         for block in range(tl.maximum(start, oldest // BLOCK * BLOCK), stop, BLOCK):
             position = block + tl.arange(0, BLOCK)
             page = tl.load(table + position // PAGE, mask=position < stop, other=0).to(tl.int64)
-            token = cache + ((page * 2 * PAGE + position % PAGE) * KV_HEADS + kv_head) * SIZE
+            if REST:
+                token = cache + (page * PAGE + position % PAGE) * (SIZE + REST)
+            else:
+                token = cache + ((page * 2 * PAGE + position % PAGE) * KV_HEADS + kv_head) * SIZE
             stored = (position < stop)[:, None] & (columns < SIZE)[None, :]
             keys = tl.load(token[:, None] + columns[None, :], mask=stored, other=0.0)
-            values = tl.load(token[:, None] + (PAGE * KV_HEADS * SIZE + columns[None, :]), mask=stored, other=0.0)
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+            if REST:
+                keys_rest = tl.load(token[:, None] + SIZE + rest, (position < stop)[:, None] & (rest < REST), 0.0)
+                scores, values = tl.dot(query_rest, tl.trans(keys_rest), scores, input_precision="ieee"), keys
+            else:
+                values = tl.load(token[:, None] + (PAGE * KV_HEADS * SIZE + columns[None, :]), mask=stored, other=0.0)
             age = newest[:, None] - position[None, :]
-            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
-            scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
+            scores = tl.where((age >= 0) & (age < window), scores * scale, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, axis=1))
             weights, ours = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
             total = total * ours + tl.sum(weights, axis=1)
@@ -96,20 +112,22 @@ def attend(
 
 class TritonAttention:
     def __init__(self, batch: Batch, heads: Heads, dtype: torch.dtype, deterministic: bool, processors: int) -> None:
-        self._batch, self._heads, self._group = batch, heads, heads.query // heads.kv
-        self._size_block = max(16, triton.next_power_of_2(heads.size))
+        self._batch, self._heads = batch, heads
+        self._group = math.gcd(heads.query, 16) if heads.latent else heads.query // heads.kv
+        self._kv_heads = heads.query // self._group
+        self._size_block = max(16, triton.next_power_of_2(heads.value_size))
         self._is_wide = self._size_block * dtype.itemsize > 256  # tiles are halved to fit shared memory
         self._tile = max(32 if self._is_wide else 64, triton.next_power_of_2(self._group))
         # The order of a sum across a tile depends on its shape, so invariance needs one shape for all items.
         self._single_tile = self._tile if deterministic else max(16, triton.next_power_of_2(self._group))
-        self._splits = 0 if deterministic else max(1, 2 * processors // heads.kv)
+        self._splits = 0 if deterministic else max(1, 2 * processors // self._kv_heads)
 
         device, samples, tile_rows = batch.tokens.device, len(batch.page_table), self._tile // self._group
         sizes = (most_partial_items(samples, self._splits), samples, len(batch.tokens))
         self._items = [torch.zeros(size, len(Item._fields), dtype=torch.int32, device=device) for size in sizes]
         self._counts = [0, 0, 0]
         states = most_states(samples, self._splits, tile_rows) * heads.query
-        self._state_sums, self._state_norms = (torch.zeros(states, n, device=device) for n in (heads.size, 2))
+        self._state_sums, self._state_norms = (torch.zeros(states, n, device=device) for n in (heads.value_size, 2))
 
     def plan(self, host: HostBatch, padded_rows: int | None) -> bool:
         """Returns whether the step can run in a graph of `padded_rows` rows, whose grids depend on nothing else."""
@@ -130,18 +148,21 @@ class TritonAttention:
         passes = zip(self._items, self._counts, (self._tile, self._single_tile, self._tile), strict=True)
         for index, (items, count, tile) in enumerate(passes):
             if count:
-                attend[(count * heads.kv,)](
+                attend[(count * self._kv_heads,)](
                     *(items, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0)),
-                    *(qkv, qkv.stride(0), cache, window or 2**30, math.log2(math.e) / math.sqrt(heads.size)),
+                    *(qkv, qkv.stride(0), cache, window or 2**30, math.log2(math.e) * heads.scale),
                     *(self._state_sums, self._state_norms, out, out.stride(0)),
                     FINAL=index > 0,
                     GROUP=self._group,
-                    KV_HEADS=heads.kv,
-                    SIZE=heads.size,
+                    KV_HEADS=self._kv_heads,
+                    SIZE=heads.value_size,
+                    REST=heads.size - heads.value_size,
+                    REST_BLOCK=max(16, triton.next_power_of_2(heads.size - heads.value_size)),
                     SIZE_BLOCK=self._size_block,
                     QUERIES=tile,
                     BLOCK=32 if self._is_wide else 64,
                     PAGE=PAGE_TOKENS,
                     enable_fp_fusion=bool(self._splits),  # the compiler could fuse the two variants differently
+                    num_warps=8 if heads.latent else 4,
                     num_stages=2 if self._is_wide else 3,
                 )

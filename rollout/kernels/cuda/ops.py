@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from rollout.kernels.cuda import copying, matmul, rowwise, sampling
+from rollout.kernels.cuda import copying, matmul, mixture, rowwise, sampling
 from rollout.kernels.cuda.attention import TritonAttention
 from rollout.kernels.cuda.flashinfer_attention import FlashInferAttention
-from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, HostBatch, RowCount, Weight, common_stride
+from rollout.kernels.interface import PAGE_TOKENS, Batch, Heads, HostBatch, Routing, RowCount, Weight, common_stride
 from rollout.kernels.reference import PlainLayout
 
 _MOST_GRAPH_ROWS = 512  # a larger step is long enough to hide its launches
@@ -34,10 +34,31 @@ def graph_buckets(most_rows: int) -> list[int]:
 @contextlib.contextmanager
 def _padded(batch: Batch, rows: int) -> Iterator[None]:
     batch.rows.padded = batch.output_rows.padded = rows
+    batch.pairs.padded = rows * batch.pairs_a_row
     try:
         yield
     finally:
-        batch.rows.padded = batch.output_rows.padded = None
+        batch.rows.padded = batch.output_rows.padded = batch.pairs.padded = None
+
+
+def _with_blocks(*sizes: int) -> list[int]:
+    return [n for size in sizes for n in (size, next_power_of_2(size))]
+
+
+def _multiply(
+    rows: int, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, offsets: Tensor | None, accumulate: bool
+) -> None:
+    outputs, steps = out.shape[-1], (x.stride(1), out.stride(1)) if x.dim() == 3 else (0, 0)
+    tile, stacked = 128 if outputs > 8192 else 64, x.shape[1] if x.dim() == 3 else 1
+    sorted_groups = 1 if offsets is None else len(offsets) - 1
+    grid = (min(rows, cdiv(rows, tile) + sorted_groups - 1), cdiv(outputs, tile), stacked)
+    matmul.linear[grid](
+        *(x, x.stride(0), weight.data, bias and bias.data, out, out.stride(0), rows, outputs),
+        *(offsets, weight.shape[0] // (stacked * sorted_groups), *steps, accumulate, *_with_blocks(sorted_groups)),
+        *(weight.shape[1], tile, 128 // x.itemsize),
+        num_warps=tile // 16,
+        num_stages=3,
+    )
 
 
 class TritonOps(PlainLayout):
@@ -93,19 +114,45 @@ class TritonOps(PlainLayout):
         operands = (batch.tokens, batch.drawn, table.data, first_token, rows, out, out.stride(0))
         rowwise.embed[(int(batch.rows),)](*operands, width, next_power_of_2(width))
 
-    def linear(self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
-        outputs, inputs = weight.shape
+    def linear(
+        self, rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
+    ) -> None:
         if not int(rows):
             return
-        if self._deterministic or out.dtype != x.dtype:
-            tile, depth = 128 if outputs > 8192 else 64, 128 // x.itemsize
-            operands = (x, x.stride(0), weight.data, bias and bias.data, out, out.stride(0), int(rows), outputs)
-            grid = (cdiv(int(rows), tile), cdiv(outputs, tile))
-            matmul.linear[grid](*operands, inputs, tile, depth, num_warps=tile // 16, num_stages=3)
-        elif bias:
-            torch.addmm(bias.data, x[:rows], weight.plain.T, out=out[:rows])
+        if self._deterministic or out.dtype != x.dtype or (bias and accumulate):
+            _multiply(int(rows), x, weight, bias, out, None, accumulate)
+        elif bias or accumulate:
+            torch.addmm(bias.data if bias else out[:rows], x[:rows], weight.plain.T, out=out[:rows])
         else:
             torch.mm(x[:rows], weight.plain.T, out=out[:rows])
+
+    def grouped_linear(self, rows: RowCount, x: Tensor, weight: Weight, offsets: Tensor | None, out: Tensor) -> None:
+        _multiply(int(rows), x, weight, None, out, offsets, accumulate=False)
+
+    def route(
+        self, rows: RowCount, routing: Routing, logits: Tensor, bias: Weight | None, experts: Tensor, shares: Tensor
+    ) -> None:
+        operands = (logits, logits.stride(0), bias and bias.data, routing.scale, experts, experts.stride(0), shares)
+        sizes = _with_blocks(routing.experts, routing.chosen, routing.groups)
+        mixture.route[(int(rows),)](*operands, *sizes, routing.kept_groups, routing.normalised)
+
+    def sort_pairs(self, rows: RowCount, experts: Tensor, offsets: Tensor, sources: Tensor, places: Tensor) -> None:
+        operands = (rows.on_device, experts, experts.stride(0), offsets, sources, places)
+        mixture.sort_pairs[(len(offsets),)](*operands, experts.shape[1], 1024)
+
+    def combine(
+        self,
+        rows: RowCount,
+        results: Tensor,
+        places: Tensor,
+        shares: Tensor,
+        gate: Tensor | None,
+        out: Tensor,
+        add: bool,
+    ) -> None:
+        operands = (results, places, shares, gate, 0 if gate is None else gate.stride(0), out)
+        grid, stride = (int(rows), cdiv(out.shape[1], 1024)), common_stride(results, out)
+        mixture.combine[grid](*operands, stride, add, shares.shape[1], out.shape[1], 1024)
 
     def add_rms_norm(
         self, rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
@@ -121,6 +168,12 @@ class TritonOps(PlainLayout):
         width = out.shape[1]
         rowwise.take_rows[(int(rows),)](x, sources, out, common_stride(x, out), width, next_power_of_2(width))
 
+    def rotate(self, batch: Batch, x: Tensor, cos_sin: Tensor, interleaved: bool, out: Tensor) -> None:
+        rowwise.rotate[(int(batch.rows),)](
+            *(batch.positions, batch.slots, batch.angle_offsets, cos_sin, x, *x.stride()[:2], out, *out.stride()[:2]),
+            *(interleaved, *_with_blocks(x.shape[1], x.shape[2] // 2)),
+        )
+
     def rotate_and_store(
         self,
         batch: Batch,
@@ -128,14 +181,13 @@ class TritonOps(PlainLayout):
         qkv: Tensor,
         norms: tuple[Weight, Weight] | None,
         eps: float,
-        cos_sin: Tensor,
+        cos_sin: Tensor | None,
         cache: Tensor,
     ) -> None:
         rowwise.rotate_and_store[(int(batch.rows),)](
             *(batch.rows.on_device, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0)),
             *(qkv, qkv.stride(0), *([norm.data for norm in norms] if norms else (None, None)), eps, cos_sin, cache),
-            *(n for size in (heads.query, heads.kv, heads.size // 2) for n in (size, next_power_of_2(size))),
-            PAGE_TOKENS,
+            *(*_with_blocks(heads.query, heads.kv, heads.size // 2), heads.latent, PAGE_TOKENS),
         )
 
     def attend(self, batch: Batch, heads: Heads, qkv: Tensor, cache: Tensor, window: int, out: Tensor) -> None:

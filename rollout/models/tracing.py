@@ -1,0 +1,69 @@
+"""Runs a model's own code on stand-in weights, to learn its attention and to see that nothing else mixes its tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.kernels.interface import Heads
+from rollout.models.hollow import holders, hollow_model, logits_of
+
+_HARMLESS = {"dropout", "position_ids", "use_cache", "cache_position", "is_causal", "output_attentions"}
+_TOKENS = 6
+
+
+def _window_of(mask: Any, positions: int) -> int:
+    """From the function that the model builds its mask with."""
+    if not isinstance(mask, dict):
+        raise ValueError("it builds an attention mask of its own")
+    zero, keys = torch.tensor(0), torch.arange(positions)
+    window = int(mask["mask_function"](zero, zero, keys[-1], keys).sum())
+    for query in keys[:: max(1, positions // 37)]:
+        if not torch.equal(mask["mask_function"](zero, zero, query, keys), (keys <= query) & (keys > query - window)):
+            raise ValueError("its attention is neither causal nor a sliding window")
+    return window % positions
+
+
+def traced_fields(config: Any) -> dict[str, Any]:
+    calls: list[tuple[Heads, Any, dict[str, Any]]] = []
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+        if value.shape != key.shape or key.shape[-1] % 2:
+            raise ValueError("its keys and values differ in size, or are of an odd one")
+        calls.append((Heads(query.shape[1], key.shape[1], key.shape[3]), attention_mask, options))
+        return (query + (key + value).mean(1, keepdim=True)).transpose(1, 2).contiguous() / 3, None
+
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        raise ValueError("its rope_type is longrope, which only native families have")
+    model, generator = hollow_model(config, attend, lambda **settings: settings), torch.Generator().manual_seed(0)
+    for holder in list(holders(model)):
+        if holder.is_matrix:
+            outputs, inputs = holder.tensor.shape[:: -1 if holder.is_transposed else 1]
+            picks, phases = (
+                torch.randint(inputs, (outputs,), generator=generator),
+                torch.rand(inputs, generator=generator),
+            )
+            holder.put_matrix(phases, lambda x, p=picks: x[:, p].tanh(), lambda ids, p=phases: (ids[:, None] * p).cos())  # type: ignore[misc]
+        elif holder.tensor.is_floating_point():
+            holder.put((torch.rand(holder.tensor.shape[-1:], generator=generator) / 2).expand(holder.tensor.shape))
+        else:
+            raise ValueError(f"{holder.name} is of dtype {holder.tensor.dtype}")
+
+    rows, order = torch.arange(_TOKENS), torch.arange(_TOKENS).flip(0).roll(2)
+    with torch.no_grad():
+        plain = logits_of(model, rows + 3, rows, rows)
+        if len(calls) != config.num_hidden_layers or len({heads for heads, *_ in calls}) != 1:
+            raise ValueError("its layers do not each make one equal call to transformers' attention interface")
+        first_calls = calls[:]
+        shuffled = logits_of(model, rows[order] + 3, rows[order], order.argsort()[1:])
+    if shuffled.shape != plain[1:].shape or not (shuffled - plain[1:]).abs().max() <= 1e-4 * plain.abs().max():
+        raise ValueError("it mixes tokens outside attention, or ignores position_ids or logits_to_keep")
+    positions = config.max_position_embeddings
+    for _, _, options in first_calls:
+        given = {name for name, value in options.items() if value is not None and value is not False}
+        if unknown := given - _HARMLESS - {"scaling", "sliding_window"}:
+            raise ValueError(f"its attention takes {', '.join(sorted(unknown))}")
+    masks = {id(mask): mask for _, mask, _ in first_calls}
+    windows = {key: _window_of(mask, positions) for key, mask in masks.items()}
+    fields = {"heads": calls[0][0], "windows": tuple(windows[id(mask)] for _, mask, _ in first_calls)}
+    return fields | {"implementation": "transformers", "source": config, "max_positions": positions}

@@ -1,0 +1,61 @@
+"""A low-rank adapter in the engine. It stays unmerged, since merging into bfloat16 rounds small updates away.
+
+The weight NAME gets the update NAME.lora_B @ NAME.lora_A. The sender folds any scale into the first.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+
+from rollout.kernels.interface import Ops, Weight
+from rollout.protocol.commands import Schema
+from rollout.weights.layout import Copy, Layout
+
+DOWN, UP = FACTORS = (".lora_A", ".lora_B")
+
+
+def accepted_ranks(schema: Schema, proposed: dict[str, int]) -> dict[str, int]:
+    """The sender has to merge the other updates."""
+    parts = {name: schema.wholes[name].parts if name in schema.wholes else [name] for name in proposed}
+    return {part: rank for name, rank in proposed.items() for part in parts[name] if part in schema.adaptable}
+
+
+def with_adapter(schema: Schema, ranks: dict[str, int]) -> Schema:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, rank in ranks.items():
+        outputs, inputs = schema.adaptable[name]
+        shapes |= {name + DOWN: (rank, inputs), name + UP: (outputs, rank)}
+    dtypes = schema.dtypes | dict.fromkeys(shapes, schema.adapter_dtype)
+    return msgspec.structs.replace(schema, shapes=schema.shapes | shapes, dtypes=dtypes)
+
+
+class UpFactor(NamedTuple):
+    inputs: slice  # of what the parameter's down factors give
+    weight: Weight
+    outputs: slice  # of what the parameter gives
+
+
+class AdapterCopy(Copy):
+    """Weights that are fused into one parameter have their down factors fused too. Each is sharded as its weight is."""
+
+    def __init__(self, base: Layout, ranks: dict[str, int], ops: Ops) -> None:
+        layout, places = Layout(), {name: base.places[name] for name in ranks}
+        for name, place in places.items():
+            outputs, inputs = base.adaptable[name]
+            rows, columns = (place.columns, place.rows) if place.transposed else (place.rows, place.columns)
+            layout.add(place.parameter + DOWN, name + DOWN, (ranks[name], inputs), None, columns)
+            layout.add(name + UP, name + UP, (outputs, ranks[name]), rows)
+        layout.precisions = dict.fromkeys(layout.parameters, "activation")
+        super().__init__(layout, ops)
+        self.ranks, self.ups = ranks, dict[str, list[UpFactor]]()  # by parameter
+        for name, place in places.items():
+            first_input, first_output = layout.places[name + DOWN].parameter_row, place.parameter_row
+            spans = (
+                slice(first_input, first_input + ranks[name]),
+                slice(first_output, first_output + place.parameter_rows),
+            )
+            self.ups.setdefault(place.parameter, []).append(UpFactor(spans[0], self.weights[name + UP], spans[1]))
+
+    @property
+    def widest_rank(self) -> int:
+        return max(ups[-1].inputs.stop for ups in self.ups.values())

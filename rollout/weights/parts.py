@@ -1,0 +1,78 @@
+"""From tensors as trainers and checkpoints have them, fused, packed or with adapters, to those of the schema."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from rollout.protocol.commands import Schema
+from rollout.protocol.errors import SyncError
+from rollout.weights.adapters import DOWN, UP
+from rollout.weights.modules import Merged, Source
+from rollout.weights.shards import Sharded
+
+
+def parts_of(schema: Schema, name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], int]]:
+    """Each part's name and shape, and how many values come before it. A name that is unknown is left as it is."""
+    whole, start = schema.wholes.get(name), 0
+    if whole and whole.shape == shape:
+        for part in whole.parts:
+            yield part, schema.shapes[part], start
+            start += math.prod(schema.shapes[part])
+    elif whole:
+        raise SyncError(f"Misshapen tensors: {name} (got {list(shape)}, expected {list(whole.shape)})")
+    elif name in schema.shapes or not any(re.search(pattern, name) for pattern in schema.ignored):
+        yield name, shape, 0
+
+
+def _cut(name: str, source: Any, shape: tuple[int, ...], start: int) -> Any:
+    if source is None or shape == source.shape:
+        return source
+    if isinstance(source, Tensor):
+        return source.reshape(-1)[start : start + math.prod(shape)].view(shape)
+    width = source.shape[1:].numel()
+    if isinstance(source, Merged):
+        row, updates = start // width, []
+        for update in source.updates:
+            rank = update.left.shape[1]
+            left = _cut(name, update.left, (shape[0], rank), row * rank)
+            updates.append(update._replace(left=left, magnitudes=_cut(name, update.magnitudes, shape[:1], row)))
+        return Merged(_cut(name, source.base, shape, start), updates)
+    size = type(source.shape)(shape)
+    if source.flat or not source.part.numel() or source.part.shape[1:] == source.shape[1:]:
+        first = source.first_row * (1 if source.flat else width)
+        return Sharded(size, source.part.reshape(-1), first - start, flat=True)
+    if source.shape[1:] != shape[1:]:
+        raise SyncError(f"{name} is sharded along a dimension other than its first, which is not supported for it")
+    return dataclasses.replace(source, shape=size, first_row=source.first_row - start // width)
+
+
+def _unmerged(name: str, source: Merged) -> Iterator[tuple[str, Source]]:
+    down, up, scale = source.factors
+    if not source.is_bare:
+        yield name, source.base
+    yield name + DOWN, down
+    yield (
+        name + UP,
+        dataclasses.replace(up, part=up.part.float() * scale) if isinstance(up, Sharded) else up.float() * scale,
+    )
+
+
+def in_parts(pairs: Iterable[tuple[str, Source]], schema: Schema) -> Iterator[tuple[str, Source]]:
+    for name, source in pairs:
+        if name in schema.wholes and isinstance(source, Tensor):
+            source = source.contiguous()
+        for part, shape, start in parts_of(schema, name, tuple(source.shape)):
+            values = _cut(name, source, shape, start)
+            if isinstance(values, Merged) and part + DOWN in schema.shapes:
+                yield from _unmerged(part, values)
+            elif isinstance(values, Merged) and values.is_bare:
+                raise SyncError(
+                    f"The adapter for {name} cannot be applied: the model has no such weight, or it can only be "
+                    "merged, or this is not update_weights. Merge it, or send the PEFT model itself"
+                )
+            else:
+                yield part, values
