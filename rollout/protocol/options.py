@@ -23,6 +23,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     dist_init_addr: Annotated[str, msgspec.Meta(pattern=r"^.+:\d{1,5}$")] | None = None
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
     kv_cache_tokens: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    memory_fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     max_running: Annotated[int, msgspec.Meta(ge=1, le=8192)] = 256
     threads: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     staging: bool | Literal["auto"] = "auto"

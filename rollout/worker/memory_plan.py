@@ -103,7 +103,9 @@ def plan_memory(options: EngineOptions, config: ModelConfig, ops: Ops, free: int
     second_copy_fits = 2 * needs.weights <= min(_STAGING_SHARE * free, free - needs.working - needs.kv)
     staging = second_copy_fits if options.staging == "auto" else options.staging
     spare = free - needs.weights * (1 + staging) - needs.working
-    by_default = min(int(_KV_SHARE * spare) // needs.page * PAGE_TOKENS, options.max_running * length)
+    share = options.memory_fraction
+    for_kv = min(spare, share * free - needs.weights * (1 + staging)) if share else _KV_SHARE * spare
+    by_default = min(int(for_kv) // needs.page * PAGE_TOKENS, options.max_running * length)
     tokens = options.kv_cache_tokens or max(needs.tokens, by_default)
     pages = -(-tokens // PAGE_TOKENS) + 1  # one more, so that the longest sample can still copy a page
     limits = replace(needs.limits, pages=pages, max_model_len=min(length, tokens))
