@@ -2,13 +2,12 @@
 
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from rollout.protocol.errors import RolloutError
-from rollout.protocol.options import EngineOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,6 +19,10 @@ Dtype = Annotated[str, Option(help="auto (the checkpoint's), bfloat16, float16 o
 InitialWeights = Annotated[str, Option(help="checkpoint, random, or none to wait for the first sync.")]
 Kernels = Annotated[str, Option(help="auto, triton, flashinfer or reference.")]
 TpSize = Annotated[int, Option(help="Tensor-parallel ranks.")]
+
+
+def _sglang(meaning: str, *names: str) -> Any:
+    return Option(*names, help=meaning, rich_help_panel="As SGLang spells them")
 
 
 def _show_version(wanted: bool) -> None:
@@ -36,20 +39,21 @@ def rollout(_: Annotated[bool, Option("--version", callback=_show_version, help=
 @app.command()
 def serve(
     context: typer.Context,
-    model: Model,
+    model: Annotated[str | None, Argument(help="A Hugging Face hub id, or a folder.")] = None,
     host: Annotated[str, Option(help="Any but a loopback address needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 30000,
     api_key: Annotated[str | None, Option(envvar="ROLLOUT_API_KEY", help="Guards every route but /health.")] = None,
-    tokenizer: Annotated[str | None, Option(help="A hub id or folder, if not the model's own.")] = None,
+    tokenizer: Annotated[str | None, Option("--tokenizer", "--tokenizer-path", help="If not the model's own.")] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
-    tp_size: TpSize = 1,
-    dp_size: Annotated[int, Option(help="Replicas on this host.")] = 1,
+    tp_size: Annotated[int, Option("--tp-size", "--tp", "--tensor-parallel-size", help="Tensor-parallel ranks.")] = 1,
+    dp_size: Annotated[int, Option("--dp-size", "--dp", "--data-parallel-size", help="Replicas on this host.")] = 1,
     nnodes: Annotated[int, Option(help="Hosts that the tensor-parallel ranks are spread over.")] = 1,
     node_rank: Annotated[int, Option(help="Which of them this is. Node 0 serves.")] = 0,
     dist_init_addr: Annotated[str | None, Option(help="HOST:PORT at which the others join node 0.")] = None,
     max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its output.")] = None,
     kv_cache_tokens: Annotated[int | None, Option(help="By default, a quarter of the spare memory.")] = None,
+    memory_fraction: Annotated[float | None, Option(help="Of the free memory, for weights and KV.")] = None,
     max_running: Annotated[int | None, Option(help="The most samples in a batch.")] = None,
     threads: Annotated[int | None, Option(help="CPU threads for each rank.")] = None,
     staging: Annotated[bool | None, Option(help="Sync into a second copy. By default, if it fits.")] = None,
@@ -59,11 +63,26 @@ def serve(
     deterministic: Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")] = False,
     timeout: Annotated[float | None, Option(help="Seconds without progress before a wait fails.")] = None,
     trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,
+    served_model_name: Annotated[str | None, Option(help="What OpenAI clients call the model.")] = None,
+    weight_version: Annotated[str, Option(help="What the dialects call the first weights.")] = "default",
+    random_seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed, in their order.")] = None,
+    model_path: Annotated[str | None, _sglang("MODEL.", "--model-path", "--model")] = None,
+    context_length: Annotated[int | None, _sglang("--max-model-len.")] = None,
+    max_total_tokens: Annotated[int | None, _sglang("--kv-cache-tokens.")] = None,
+    max_running_requests: Annotated[int | None, _sglang("--max-running.")] = None,
+    mem_fraction_static: Annotated[float | None, _sglang("--memory-fraction.")] = None,
+    base_gpu_id: Annotated[int, _sglang("--device cuda:N.")] = 0,
+    load_format: Annotated[str, _sglang("auto, safetensors, or dummy for random weights.")] = "auto",
+    enable_deterministic_inference: Annotated[bool, _sglang("--deterministic.")] = False,
+    enable_memory_saver: Annotated[bool, _sglang("Always on.")] = False,
+    enable_weights_cpu_backup: Annotated[bool, _sglang("Always on.")] = False,
+    skip_server_warmup: Annotated[bool, _sglang("No effect.")] = False,
+    skip_tokenizer_init: Annotated[bool, _sglang("No effect.")] = False,
 ) -> None:
     """Serve a model over HTTP."""
     from rollout.cli.serve import run_server
 
-    run_server({name: context.params[name] for name in EngineOptions.__struct_fields__}, host, port, api_key)
+    run_server(dict(context.params))
 
 
 @app.command()

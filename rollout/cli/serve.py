@@ -10,9 +10,20 @@ import uvloop
 
 from rollout.engine.nodes import run_node
 from rollout.engine.processes import WHOLE_HOST, HostShare
+from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.post import family_of, interface_towards, with_port
 from rollout.server import run
+from rollout.server.service import Launch
+
+_SGLANG_NAMES = {
+    "model_path": "model",
+    "context_length": "max_model_len",
+    "max_total_tokens": "kv_cache_tokens",
+    "max_running_requests": "max_running",
+    "mem_fraction_static": "memory_fraction",
+}
+_REPORTED = ("host", "base_gpu_id", "mem_fraction_static", "enable_memory_saver")  # slime compares them with its own
 
 
 def _torchrun_nodes(flags: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +40,28 @@ def _torchrun_nodes(flags: dict[str, Any]) -> dict[str, Any]:
     return nodes | {"tp_size": size if flags["tp_size"] == 1 else flags["tp_size"]}
 
 
-def run_server(flags: dict[str, Any], host: str, port: int, api_key: str | None) -> None:
+def _engine_flags(given: dict[str, Any]) -> dict[str, Any]:
+    flags = {name: given[name] for name in EngineOptions.__struct_fields__}
+    for theirs, ours in _SGLANG_NAMES.items():
+        if given[theirs] is not None:
+            if flags[ours] not in (None, given[theirs]):
+                raise InvalidRequest(f"{ours} and {theirs} are one setting, but were given two values")
+            flags[ours] = given[theirs]
+    if flags["model"] is None:
+        raise InvalidRequest("Name a model: rollout serve MODEL")
+    if given["load_format"] not in ("auto", "safetensors", "dummy"):
+        raise InvalidRequest("--load-format must be auto, safetensors or dummy")
+    if given["load_format"] == "dummy":
+        flags["initial_weights"] = "random"
+    if given["base_gpu_id"]:
+        if flags["device"] not in ("auto", "cuda"):
+            raise InvalidRequest(f"--base-gpu-id cannot go with --device {flags['device']}")
+        flags["device"] = f"cuda:{given['base_gpu_id']}"
+    return flags | {"deterministic": flags["deterministic"] or given["enable_deterministic_inference"]}
+
+
+def run_server(given: dict[str, Any]) -> None:
+    flags, api_key = _engine_flags(given), given["api_key"]
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     run.log.setLevel(logging.INFO)
     share, launcher = WHOLE_HOST, os.environ.get("TORCHELASTIC_RUN_ID")
@@ -45,7 +77,9 @@ def run_server(flags: dict[str, Any], host: str, port: int, api_key: str | None)
     if options.node_rank:
         uvloop.run(run.until_signalled(run_node(options, share)))
         return
-    listener = run.listen(host, port, api_key)
+    listener = run.listen(given["host"], given["port"], api_key)
     url = run.url_of(listener)
     run.log.info("Starting at %s", url)
-    uvloop.run(run.serve(options, listener, api_key, lambda: run.log.info("Serving at %s", url), share))
+    reported = {name: given[name] for name in _REPORTED} | {"port": listener.getsockname()[1]}
+    launch = Launch(given["served_model_name"], given["weight_version"], given["random_seed"], reported)
+    uvloop.run(run.serve(options, listener, api_key, lambda: run.log.info("Serving at %s", url), share, launch))

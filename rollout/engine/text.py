@@ -1,11 +1,14 @@
 """Text at the edge: prompts to token ids, and token ids to text and stop strings."""
 
+import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rollout.protocol.errors import InvalidRequest
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+_TEMPLATE_SETTINGS = {"add_generation_prompt", "continue_final_message", "documents"}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -17,7 +20,9 @@ class Text:
         from transformers import AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        self._tokenizer.encode("")  # the first call may change its settings, which is not safe beside a decode
+        # The first call may change its settings, which is not safe beside a decode.
+        self._letter = list(self._tokenizer.encode("a", add_special_tokens=False))
+        self._spellings: dict[int, str] = {}
         added = self._tokenizer.added_tokens_decoder
         self.special_ids: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
 
@@ -25,14 +30,30 @@ class Text:
         try:
             if isinstance(prompt, str):
                 return list(self._tokenizer.encode(prompt, verbose=False))
-            _check_messages(prompt)
-            chat = self._tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-            return list(self._tokenizer.encode(chat, add_special_tokens=False, verbose=False))
+            return self.encode_chat(prompt)
         except Exception as error:  # a template is code, and can raise anything
             raise InvalidRequest(f"prompts[{index}] cannot be tokenised: {error}") from error
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def encode_chat(self, messages: list[Any], tools: list[Any] | None = None, /, **variables: Any) -> list[int]:
+        """Raises whatever the template does."""
+        _check_messages(messages)
+        render, variables = self._tokenizer.apply_chat_template, {"add_generation_prompt": True} | variables
+        if reserved := variables.keys() & inspect.signature(render).parameters.keys() - _TEMPLATE_SETTINGS:
+            raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
+        chat = render(messages, tools=tools, tokenize=False, **variables)
+        if tools and chat == render(messages, tokenize=False, **variables):
+            raise ValueError("this model's chat template has no place for tools")
+        return list(self._tokenizer.encode(chat, add_special_tokens=False, verbose=False))
+
+    def decode(self, ids: list[int], keep_special: bool = False) -> str:
+        skip = not keep_special
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
+
+    def spelling(self, token: int) -> str:
+        """As it reads after a letter, since some tokenizers drop a space at the start of a text."""
+        if token not in self._spellings:
+            self._spellings[token] = self.decode([*self._letter, token], True).removeprefix(self.decode(self._letter))
+        return self._spellings[token]
 
 
 def _check_messages(messages: list[Any]) -> None:
@@ -45,30 +66,31 @@ def _check_messages(messages: list[Any]) -> None:
 class TextStream:
     """A sample's text as its tokens come. Half a character, or what may become a stop string, is held back."""
 
-    def __init__(self, text: Text, stops: tuple[str, ...]) -> None:
-        self.stopped = False
-        self._text, self._stops = text, stops
+    def __init__(self, text: Text, stops: tuple[str, ...], keep_special: bool = False) -> None:
+        self.stopped, self.stop = False, ""  # whether a stop string has come, and which
+        self._decode, self._stops = partial(text.decode, keep_special=keep_special), stops
         self._window: list[int] = []  # recent tokens, since a token's text can depend on those before it
         self._context = 0  # how many of them were there when the text last ended on a whole character
         self._taken = 0  # characters of the window's text that are accounted for
         self._held = self._unfinished = ""
 
-    def push(self, token: int) -> str:
+    def push(self, *tokens: int) -> str:
         """The text that is now certain. A stop string, and what follows it, is left out."""
-        self._window.append(token)
-        decoded = self._text.decode(self._window)
+        self._window += tokens
+        decoded = self._decode(self._window)
         whole = decoded.rstrip("\ufffd")
         new, self._taken = whole[self._taken :], max(self._taken, len(whole))
         self._unfinished = decoded[self._taken :]
         if new and not self._unfinished:
             del self._window[: self._context]
-            self._context, self._taken = len(self._window), len(self._text.decode(self._window))
+            self._context, self._taken = len(self._window), len(self._decode(self._window))
 
         pending = self._held + new
-        if found := [index for stop in self._stops if (index := pending.find(stop)) >= 0]:
-            self.stopped, self._held, self._unfinished = True, "", ""
-            return pending[: min(found)]
-        undecided = (i for i in range(len(pending)) if any(stop.startswith(pending[i:]) for stop in self._stops))
+        if found := [(index, stop) for stop in self._stops if (index := pending.find(stop)) >= 0]:
+            (index, self.stop), self.stopped, self._held, self._unfinished = min(found), True, "", ""
+            return pending[:index]
+        tail = range(max(0, len(pending) - max(map(len, self._stops), default=0)), len(pending))
+        undecided = (i for i in tail if any(stop.startswith(pending[i:]) for stop in self._stops))
         certain = next(undecided, len(pending))
         self._held = pending[certain:]
         return pending[:certain]

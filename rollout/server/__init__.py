@@ -1,1 +1,1 @@
-"""HTTP: the native routes, over the same front as the embedded engine."""
+"""HTTP: the native routes, and the dialects that translate into the same commands."""

@@ -1,21 +1,17 @@
 """The native routes: one for each command, in JSON or msgpack."""
 
-import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from rollout.api.assembly import Assembly
-from rollout.engine.start import Running
 from rollout.protocol.commands import CALLS, Command, Generate, GetStatus
 from rollout.protocol.errors import EngineUnavailable, Failure, RolloutError
-from rollout.protocol.wire import JSON, MAX_BODY_BYTES, MSGPACK, Failed, Finished, Format
-from rollout.server.guard import check_caller
-
-FRONT = web.AppKey("front", asyncio.Task[Running])
+from rollout.protocol.results import SyncReport
+from rollout.protocol.wire import JSON, MSGPACK, Failed, Finished, Format
+from rollout.server.service import SERVICE, Service, service_of
 
 
 def _request_format(request: web.Request) -> Format:
@@ -32,32 +28,31 @@ def _reply(request: web.Request, value: Any, status: int = 200) -> web.Response:
     return web.Response(body=format.encode(value), status=status, content_type=format.content_type)
 
 
-async def _receive(request: web.Request, kind: type[Command]) -> tuple[Running, Any]:
-    """Waits for the engine if it is still starting."""
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+async def _receive(request: web.Request, kind: type[Command]) -> tuple[Service, Any]:
     format = _request_format(request)
     command = format.decode(await request.read() or format.encode({}), kind)
-    return await asyncio.shield(request.app[FRONT]), command
+    return await service_of(request), command
 
 
-async def _health(request: web.Request) -> web.Response:
-    starting = request.app[FRONT]
+async def health(request: web.Request) -> web.Response:
+    starting = request.app[SERVICE]
     if not starting.done():
         raise EngineUnavailable("The engine is starting")
-    if starting.exception() or starting.result().ended.done():
+    if starting.exception() or starting.result().engine.ended.done():
         raise EngineUnavailable("The engine has stopped")
     return _reply(request, {})
 
 
-async def _call(kind: type[Command], request: web.Request) -> web.Response:
-    front, command = await _receive(request, kind)
-    return _reply(request, await front.call(command))
+async def call(kind: type[Command], request: web.Request) -> web.Response:
+    service, command = await _receive(request, kind)
+    if isinstance(result := await service.engine.call(command), SyncReport):
+        service.updates.labels.forget(result.version)
+    return _reply(request, result)
 
 
-async def _generate(request: web.Request) -> web.StreamResponse:
-    front, command = await _receive(request, Generate)
-    async with contextlib.aclosing(front.generate(command)) as events:
+async def generate(request: web.Request) -> web.StreamResponse:
+    service, command = await _receive(request, Generate)
+    async with contextlib.aclosing(service.generate(command)) as events:
         if not command.stream:
             assembly = Assembly()
             async for event in events:
@@ -79,22 +74,12 @@ async def _generate(request: web.Request) -> web.StreamResponse:
         return response
 
 
-def make_app(front: asyncio.Task[Running], api_key: str | None) -> web.Application:
-    @web.middleware
-    async def guard(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
-        try:
-            check_caller(request, api_key)
-            return await handler(request)
-        except RolloutError as error:
-            return _reply(request, Failed(Failure.of(error)), error.http_status)
-        except web.HTTPClientError as error:
-            return _reply(request, Failed(Failure("InvalidRequest", error.text or error.reason)), error.status)
+def refusal(request: web.Request, failure: Failure, status: int) -> web.Response:
+    return _reply(request, Failed(failure), status)
 
-    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
-    app[FRONT] = front
-    app.router.add_get("/health", _health)
-    app.router.add_get(GetStatus.route, partial(_call, GetStatus))
-    app.router.add_post(Generate.route, _generate)
-    for kind in CALLS:
-        app.router.add_post(kind.route, partial(_call, kind))
-    return app
+
+ROUTES = [
+    web.get("/health", health),
+    web.get(GetStatus.route, partial(call, GetStatus)),
+    *(web.post(kind.route, partial(call, kind)) for kind in CALLS),
+]

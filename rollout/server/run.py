@@ -10,12 +10,12 @@ from typing import Any
 from aiohttp import web
 
 from rollout.engine.processes import WHOLE_HOST, HostShare
-from rollout.engine.start import start_engine
 from rollout.protocol.errors import StartupError
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.post import is_loopback, with_port
 from rollout.protocol.wire import allow_many_connections
-from rollout.server.native import make_app
+from rollout.server.app import make_app
+from rollout.server.service import Launch, Service
 
 log = logging.getLogger("rollout")
 
@@ -56,18 +56,19 @@ async def serve(
     api_key: str | None,
     on_ready: Callable[[], None],
     share: HostShare = WHOLE_HOST,
+    launch: Launch | None = None,
 ) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, or dies."""
     allow_many_connections()
-    starting = asyncio.create_task(start_engine(options, share))
+    starting = asyncio.create_task(Service.start(options, share, launch or Launch()))
     runner = web.AppRunner(make_app(starting, api_key), handler_cancellation=True, access_log=None, shutdown_timeout=2)
 
     async def live() -> None:
         await runner.setup()
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        engine = await starting
+        service = await starting
         on_ready()
-        failure = await asyncio.shield(engine.ended)
+        failure = await asyncio.shield(service.engine.ended)
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         raise failure
 
@@ -75,7 +76,7 @@ async def serve(
         await until_signalled(live())
     finally:
         starting.cancel()
-        (engine,) = await asyncio.gather(starting, return_exceptions=True)
-        if not isinstance(engine, BaseException):
-            await engine.close()  # first, so that open requests are answered with an error
+        (service,) = await asyncio.gather(starting, return_exceptions=True)
+        if not isinstance(service, BaseException):
+            await service.engine.close()  # first, so that open requests are answered with an error
         await runner.cleanup()

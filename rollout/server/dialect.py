@@ -1,0 +1,183 @@
+"""What the dialects share: checked bodies, a generation as they show it, and server-sent events."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Callable
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from rollout.engine.text import TextStream
+from rollout.protocol.commands import Generate, Progress, Prompt, Started
+from rollout.protocol.errors import Failure, InvalidRequest, RolloutError
+from rollout.protocol.params import SamplingParams
+from rollout.protocol.results import Sample, SampleDelta
+from rollout.protocol.wire import JSON
+from rollout.server.service import Service, service_of
+
+Prompts = list[int | str | list[int]]  # one prompt's token ids, or a batch
+
+
+class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """A null is a field left out, but for the limit on tokens, where it is no limit."""
+
+    neutral: ClassVar[dict[str, Any]] = {}  # fields that we cannot honour, and the value at which they do nothing
+    idle: ClassVar[set[str]] = set()  # fields that cannot change the result
+
+    @classmethod
+    def honoured(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None or name.startswith("max_")}
+        for name in given.keys() & cls.neutral.keys():
+            if given[name] != cls.neutral[name]:
+                raise InvalidRequest(f"{name} is not supported, unless it is {JSON.encode(cls.neutral[name]).decode()}")
+        return {name: value for name, value in given.items() if name not in cls.neutral and name not in cls.idle}
+
+
+class Knobs(Body):
+    """The sampling fields that both dialects spell as we do."""
+
+    n: int = 1
+    temperature: float = 1
+    top_p: float = 1
+    top_k: int = -1
+    min_p: float = 0
+    repetition_penalty: float = 1
+    stop: str | list[str] = msgspec.field(default_factory=list)
+    stop_token_ids: list[int] = msgspec.field(default_factory=list)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    def params(self, **more: Any) -> SamplingParams:
+        names = set(Knobs.__struct_fields__) - {"skip_special_tokens"}
+        return SamplingParams(**{name: getattr(self, name) for name in names} | {"stop": self.stop or ()} | more)
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def receive(request: web.Request, kind: type[B]) -> tuple[Service, B]:
+    try:
+        body = msgspec.convert(kind.honoured(JSON.decode(await request.read() or b"{}", Any)), kind)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(str(error)) from None
+    return await service_of(request), body
+
+
+def reply(value: Any, status: int = 200) -> web.Response:
+    return web.Response(body=JSON.encode(value), status=status, content_type=JSON.content_type)
+
+
+def is_batch(prompts: str | Prompts) -> bool:
+    return isinstance(prompts, list) and bool(prompts) and not any(isinstance(each, int) for each in prompts)
+
+
+class Output:
+    """One sample, with its text as the caller wants it: the engine's has no special tokens and no stop string."""
+
+    def __init__(self, sample: Sample, first: Sample, stream: TextStream | None, keep_stop: bool) -> None:
+        self.sample, self.first = sample, first  # the first sibling has what belongs to the prompt
+        self.matched: str | int | None = None  # what stopped it
+        self._stream, self._keep_stop = stream, keep_stop
+
+    def add(self, delta: SampleDelta) -> None:
+        ids, stream = delta.token_ids, self._stream
+        last = ids[-1:] if delta.finish_reason == "stop" else []
+        self.matched = last[0] if last else None
+        if stream:
+            delta.text = stream.push(*ids[: len(ids) - len(last)])
+            ending = stream.flush() if delta.finish_reason else ""
+            if last:
+                with_last = stream.push(*last) + stream.flush()
+                self.matched = stream.stop or self.matched
+                ending = with_last + stream.stop if self._keep_stop else with_last if stream.stopped else ending
+            delta.text += ending
+        self.sample.add(delta)
+
+
+class Run:
+    """One call's generation. `styles` has for each prompt whether its text keeps special tokens, and its stop."""
+
+    def __init__(self, service: Service, command: Generate, field: str, styles: list[tuple[bool, bool]]) -> None:
+        self.request_ids, self.outputs = command.request_ids or [], list[Output]()
+        self.earlier_names: dict[int, str] = {}  # of versions that were renamed while this ran
+        self._service, self._command, self._field, self._styles = service, command, field, styles
+
+    async def __aenter__(self) -> "Run":
+        await self._service.updates.settled()
+        self._service.runs.add(self)
+        self._events = self._service.generate(self._command)
+        try:
+            started = await anext(self._events)
+            assert isinstance(started, Started)
+            for index, group in itertools.groupby(started.samples, lambda sample: sample.prompt_index):
+                self._add_outputs(index, list(group))
+        except BaseException as error:
+            await self.__aexit__()
+            if isinstance(error, InvalidRequest):
+                raise InvalidRequest(str(error).replace("prompts[", f"{self._field}[")) from None
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._service.runs.discard(self)
+        await self._events.aclose()
+
+    def _add_outputs(self, index: int, samples: list[Sample]) -> None:
+        text, given, (keep_special, keep_stop) = self._service.text, self._command.params, self._styles[index]
+        stops = tuple((given[index] if isinstance(given, list) else given).stop or ())
+        if text and keep_special and any(s in stop and s != stop for stop in stops for s in text.special_ids):
+            raise InvalidRequest("stop can hold a special token only as a whole string")
+        for sample in samples:
+            stream = TextStream(text, stops, keep_special) if text else None
+            self.outputs.append(Output(sample, samples[0], stream, keep_stop))
+
+    def refuse_long_prompts(self) -> None:
+        longest, limit = max(len(each.first.prompt_ids) for each in self.outputs), self._service.info.max_model_len
+        if longest >= limit:
+            raise InvalidRequest(f"{self._field} has {longest} tokens, which fills the context length of {limit}")
+
+    async def deltas(self) -> AsyncIterator[SampleDelta]:
+        async for event in self._events:
+            assert isinstance(event, Progress)
+            for delta in event.deltas:
+                self.outputs[delta.index].add(delta)
+                yield delta
+
+    async def finish(self) -> None:
+        async for _ in self.deltas():
+            pass
+
+    def spans(self, sample: Sample) -> list[dict[str, Any]]:
+        def name(version: int) -> str:
+            return self.earlier_names.get(version, self._service.updates.labels[version])
+
+        names, spans, start = {version: name(version) for version in set(sample.weight_versions)}, [], 0
+        for label, tokens in itertools.groupby(sample.weight_versions, names.get):
+            spans.append({"version": label, "start": start, "end": (start := start + len(list(tokens)))})
+        return spans
+
+
+def generate_command(
+    prompts: list[Prompt], params: SamplingParams | list[SamplingParams], ids: str | list[str], stream: bool
+) -> Generate:
+    if isinstance(ids, str):
+        ids = [f"{ids}_{index}" for index in range(len(prompts))] if len(prompts) > 1 else [ids]
+    return Generate(prompts=prompts, params=params, request_ids=ids, stream="tokens" if stream else None)
+
+
+async def send_events(
+    request: web.Request, events: AsyncIterator[Any], failed: Callable[[Failure, int], Any]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        try:
+            async for event in events:
+                await response.write(b"data: %b\n\n" % JSON.encode(event))
+        except RolloutError as error:
+            await response.write(b"data: %b\n\n" % JSON.encode(failed(Failure.of(error), error.http_status)))
+        await response.write_eof(b"data: [DONE]\n\n")
+    return response

@@ -1,0 +1,68 @@
+"""What the routes of one server share."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from rollout.engine.processes import HostShare
+from rollout.engine.start import Running, start_with_text
+from rollout.engine.text import Text
+from rollout.protocol.commands import Generate, GetSchema, GetStatus, Progress, Schema, Started
+from rollout.protocol.options import EngineOptions
+from rollout.protocol.params import SamplingParams
+from rollout.protocol.results import Status
+from rollout.server.updates import Labels, Updates
+
+if TYPE_CHECKING:
+    from rollout.server.dialect import Run
+
+
+class Launch(msgspec.Struct):
+    """The flags of `rollout serve` that concern the server and not its engine."""
+
+    served_model_name: str | None = None
+    weight_version: str = "default"
+    random_seed: int | None = None
+    reported: dict[str, Any] = {}  # for /server_info
+
+
+class Service:
+    def __init__(
+        self, engine: Running, text: Text | None, info: Status, schema: Schema, options: EngineOptions, launch: Launch
+    ) -> None:
+        self.engine, self.text, self.info, self.options, self.launch = engine, text, info, options, launch
+        self.name = launch.served_model_name or options.model
+        self.updates = Updates(engine, schema, Labels(launch.weight_version), info.timeout)
+        self.runs: set[Run] = set()
+        self.released: set[str] = set()  # SGLang's names for the memory that its trainer has taken
+        self._seeds = None if launch.random_seed is None else random.Random(launch.random_seed)
+
+    @classmethod
+    async def start(cls, options: EngineOptions, share: HostShare, launch: Launch) -> "Service":
+        engine, text = await start_with_text(options, share)
+        try:
+            return cls(engine, text, await engine.call(GetStatus()), await engine.call(GetSchema()), options, launch)
+        except BaseException:
+            await engine.close()
+            raise
+
+    def generate(self, command: Generate) -> AsyncGenerator[Started | Progress]:
+        given = command.params
+        command.params = list(map(self._seeded, given)) if isinstance(given, list) else self._seeded(given)
+        return self.engine.generate(command)
+
+    def _seeded(self, params: SamplingParams) -> SamplingParams:
+        return replace(params, seed=self._seeds.getrandbits(63)) if self._seeds and params.seed is None else params
+
+
+SERVICE = web.AppKey("service", asyncio.Task[Service])
+
+
+async def service_of(request: web.Request) -> Service:
+    """Waits for the engine if it is still starting."""
+    return await asyncio.shield(request.app[SERVICE])

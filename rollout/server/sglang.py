@@ -1,0 +1,251 @@
+"""SGLang's routes for weights, pausing, memory, load and information."""
+
+# ruff: noqa: RUF012, PIE800 (msgspec copies defaults; spreads keep tables short)
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from aiohttp import web
+
+from rollout.protocol import commands
+from rollout.protocol.errors import Failure, InvalidRequest
+from rollout.protocol.results import Status
+from rollout.server import native
+from rollout.server.dialect import Body, receive, reply
+from rollout.server.service import Service, service_of
+
+
+class Empty(Body):
+    idle: ClassVar[set[str]] = {"torch_empty_cache"}
+    neutral: ClassVar[dict[str, Any]] = {"selector": "all"}
+
+
+class Group(Body):
+    group_name: str = "weight_update_group"
+
+
+class NewGroup(Group, kw_only=True):
+    master_address: str
+    master_port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    rank_offset: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    world_size: Annotated[int, msgspec.Meta(ge=2, le=65536)]
+    backend: Literal["gloo", "nccl"] = "nccl"
+
+
+class Update(Empty):
+    flush_cache: bool = True
+    abort_all_requests: bool = False
+    weight_version: str | None = None
+
+
+class Bucket(Update, kw_only=True):
+    names: Annotated[list[str], msgspec.Meta(min_length=1)]
+    dtypes: list[str]
+    shapes: list[tuple[commands.Count, ...]]
+    group_name: str = "weight_update_group"
+    load_format: Literal["flattened_bucket"] | None = None
+
+
+class Folder(Update, kw_only=True):
+    neutral: ClassVar[dict[str, Any]] = {"is_async": False, "keep_pause": False}
+    idle: ClassVar[set[str]] = {"torch_empty_cache", "recapture_cuda_graph", "token_step"}
+    model_path: str
+    load_format: Literal["auto", "safetensors"] = "auto"
+
+
+class NewName(Body, kw_only=True):
+    new_version: str
+    abort_all_requests: bool = True
+
+
+class Pausing(Body):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class Memory(Body):
+    tags: list[Literal["weights", "kv_cache", "cuda_graph"]] = []
+
+    @property
+    def parts(self) -> set[str]:
+        return set[str](self.tags or ("weights", "kv_cache")) - {"cuda_graph"}
+
+
+class Aborting(Body):
+    rid: str = ""
+    abort_all: bool = False
+
+
+def refusal(failure: Failure, status: int) -> web.Response:
+    return reply({"success": False, "message": failure.message}, 400 if status in (409, 422) else status)
+
+
+def _done(message: str, **more: Any) -> dict[str, Any]:
+    return {"success": True, "message": message, **more}
+
+
+async def _join(service: Service, body: NewGroup) -> Any:
+    if body.rank_offset + (ranks := service.options.tp_size * service.options.dp_size) > body.world_size:
+        raise InvalidRequest(f"world_size has no room for this server's {ranks} ranks from rank_offset on")
+    await service.updates.new_trainer()
+    host = body.master_address.strip("[]")
+    rendezvous = commands.Rendezvous(host, body.master_port, body.backend, body.world_size, body.rank_offset)
+    await service.engine.call(commands.JoinGroup(name=body.group_name, rendezvous=rendezvous))
+    return _done("Joined the group")
+
+
+async def _leave(service: Service, body: Group) -> Any:
+    await service.engine.call(commands.LeaveGroup(name=body.group_name))
+    return _done("Left the group")
+
+
+async def _begin(service: Service, _: Empty) -> Any:
+    await service.updates.begin()
+    return _done("Buckets are held until /end_weight_update")
+
+
+async def _end(service: Service, _: Empty) -> Any:
+    return _done(await service.updates.end())
+
+
+async def _from_distributed(service: Service, body: Bucket) -> Any:
+    if not len(body.names) == len(body.dtypes) == len(body.shapes):
+        raise InvalidRequest("names, dtypes and shapes must be equally long")
+    dtypes = (dtype.removeprefix("torch.") for dtype in body.dtypes)
+    tensors = list(map(commands.Announced, body.names, dtypes, body.shapes))
+    settings = (bool(body.load_format), body.weight_version, body.flush_cache, body.abort_all_requests)
+    return _done(await service.updates.receive(body.group_name, tensors, *settings))
+
+
+async def _from_disk(service: Service, body: Folder) -> Any:
+    message = await service.updates.from_disk(body.model_path, body.weight_version, body.abort_all_requests)
+    return _done(message, num_paused_requests=0)
+
+
+async def _refuse_pickles(_: web.Request) -> web.Response:
+    raise InvalidRequest(
+        "This route takes pickles, which can run code, so it is refused. Use /update_weights_from_distributed or, "
+        "on the same GPUs, RolloutClient(url).update_weights(model, transport='ipc') from trainer_bridge"
+    )
+
+
+async def _rename(service: Service, body: NewName) -> Any:
+    if body.abort_all_requests:
+        await service.engine.call(commands.Abort())
+    if not service.updates.name_held(body.new_version):
+        labels, version = service.updates.labels, (await service.updates.status()).version
+        for run in service.runs if version not in labels.unnamed else ():
+            run.earlier_names.setdefault(version, labels[version])
+        labels.give(version, body.new_version, version)
+    return _done(f"The version is named {body.new_version}", new_version=body.new_version)
+
+
+async def _pause(service: Service, body: Pausing) -> Any:
+    await service.engine.call(commands.Pause())
+    service.updates.keep_kv = body.mode == "in_place"
+    if body.mode == "abort":
+        await service.engine.call(commands.Abort())
+    return {"message": "Paused", "status": "ok"}
+
+
+async def _continue(service: Service, _: Empty) -> Any:
+    await service.updates.boundary()
+    await service.engine.call(commands.Resume())
+    service.updates.keep_kv = False
+    return {"message": "Continuing", "status": "ok"}
+
+
+async def _release(service: Service, body: Memory) -> None:
+    if body.parts:
+        await service.engine.call(commands.Sleep())
+        service.released |= body.parts
+        if "weights" not in service.released:
+            await service.engine.call(commands.Wake(weights_only=True))
+
+
+async def _resume(service: Service, body: Memory) -> None:
+    if not (released := service.released - body.parts):
+        await service.updates.boundary(only_unpaused=True)
+    if "weights" not in released:
+        await service.engine.call(commands.Wake(weights_only=bool(released)))
+    service.released = released
+
+
+async def _abort(service: Service, body: Aborting) -> None:
+    if not (body.rid or body.abort_all):
+        raise InvalidRequest("Give rid or abort_all")
+    ids = [body.rid, *(id for run in service.runs for id in run.request_ids if id.startswith(body.rid))]
+    await service.engine.call(commands.Abort(request_ids=None if body.abort_all else list(set(ids))))
+
+
+async def flush_cache(request: web.Request) -> web.Response:
+    """As a POST it is the native route too, and answers as that."""
+    await asyncio.shield((await service_of(request)).updates.boundary(only_unpaused=True))
+    flushed = await native.call(commands.FlushCache, request)
+    return flushed if request.method == "POST" else web.Response(text="The cache is flushed.\n")
+
+
+def _model_info(service: Service, status: Status) -> Any:
+    options, version = service.options, service.updates.labels[status.version]
+    paths = {"model_path": options.model, "tokenizer_path": options.tokenizer or options.model}
+    return paths | {"served_model_name": service.name, "is_generation": True, "weight_version": version}
+
+
+def _server_info(service: Service, status: Status) -> Any:
+    options, launch = service.options, service.launch
+    return {
+        **{name: getattr(options, name) for name in ("tp_size", "dp_size", "nnodes", "node_rank", "trust_remote_code")},
+        **{"pp_size": 1, "ep_size": 1, "gpu_id_step": 1, "num_gpus": options.tp_size * options.dp_size},
+        **{"dtype": status.dtype, "device": status.device, "context_length": status.max_model_len},
+        **{"max_total_num_tokens": status.kv_cache_tokens, "max_running_requests": status.max_running},
+        **{"enable_deterministic_inference": options.deterministic, "random_seed": launch.random_seed},
+        **{"disaggregation_mode": "null", **launch.reported, **_model_info(service, status)},
+    }
+
+
+def _load(_: Service, status: Status) -> Any:
+    counts = {"num_running_reqs": status.running, "num_waiting_reqs": status.waiting}
+    return [{"dp_rank": 0, **counts, "num_reqs": status.running + status.waiting, "num_tokens": status.kv_tokens_used}]
+
+
+async def _control(
+    kind: type[Body], act: Callable[[Service, Any], Awaitable[Any]], request: web.Request
+) -> web.Response:
+    # A caller that hangs up does not stop the broadcast that it announced, nor leave an update half booked.
+    return reply(await asyncio.shield(act(*await receive(request, kind))))
+
+
+async def _report(describe: Callable[[Service, Status], Any], request: web.Request) -> web.Response:
+    service = await service_of(request)
+    return reply(describe(service, await service.updates.status()))
+
+
+CONTROLS: dict[str, Callable[[web.Request], Awaitable[web.Response]]] = {
+    "/init_weights_update_group": partial(_control, NewGroup, _join),
+    "/destroy_weights_update_group": partial(_control, Group, _leave),
+    "/begin_weight_update": partial(_control, Empty, _begin),
+    "/end_weight_update": partial(_control, Empty, _end),
+    "/update_weights_from_distributed": partial(_control, Bucket, _from_distributed),
+    "/update_weights_from_disk": partial(_control, Folder, _from_disk),
+    "/update_weights_from_tensor": _refuse_pickles,
+    "/update_weights_from_ipc": _refuse_pickles,
+    "/update_weight_version": partial(_control, NewName, _rename),
+    "/pause_generation": partial(_control, Pausing, _pause),
+    "/continue_generation": partial(_control, Empty, _continue),
+    "/release_memory_occupation": partial(_control, Memory, _release),
+    "/resume_memory_occupation": partial(_control, Memory, _resume),
+    "/abort_request": partial(_control, Aborting, _abort),
+}
+_REPORTS: dict[str, Callable[[Service, Status], Any]] = {
+    **dict.fromkeys(("/model_info", "/get_model_info", "/weight_version", "/get_weight_version"), _model_info),
+    **dict.fromkeys(("/server_info", "/get_server_info"), _server_info),
+    "/get_load": _load,
+    "/v1/loads": lambda service, status: {"loads": _load(service, status)},
+}
+ROUTES = [
+    *(web.post(path, handler) for path, handler in CONTROLS.items()),
+    *(web.get(path, partial(_report, describe)) for path, describe in _REPORTS.items()),
+    *(web.get(path, native.health) for path in ("/health_generate", "/ready")),
+    web.get("/flush_cache", flush_cache),
+]
