@@ -7,6 +7,7 @@ import sys
 from array import array
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import requests
 import sglang_trainer
@@ -26,6 +27,7 @@ from support import (
     true_distributions,
     wait_until,
 )
+from test_families import build, true_routes
 from transformers import AutoTokenizer
 
 from rollout import SamplingParams
@@ -333,6 +335,31 @@ def test_a_script_with_only_requests_and_torch_drives_two_ranks(tiny_folder, mod
         assert len(results[stage]) == 4
         for index, result in enumerate(results[stage]):
             assert assert_drawn_by(models, results["prompts"][index // 2], result, params) == names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "mixed"), [("deepseek_v3", [1, 2]), ("mixtral", [0, 1])])
+def test_packed_experts_complete_an_update_and_routes_have_a_row_a_layer(tmp_path, family, mixed):
+    other = build(family, 1)
+    with serving(saved(build(family), tmp_path), "--device", "cpu") as server:
+        trainer = Trainer(server.url)
+        trainer.join()
+        replies = [trainer.send(b, flush_cache=False, weight_version="new").text for b in buckets(other.state_dict())]
+        assert "Serving" in replies[-1] and "Serving" not in replies[0]
+        if family == "deepseek_v3":  # its layer for predicting further tokens
+            assert "nothing" in trainer.send({"model.layers.3.enorm.weight": torch.ones(48)}, flush_cache=False).text
+        result = trainer.call(
+            "/generate",
+            input_ids=PROMPT,
+            return_logprob=True,
+            return_routed_experts=True,
+            sampling_params={"max_new_tokens": 9},
+        )
+        trainer.leave()
+    assert_drawn_by({"new": other}, PROMPT, result)
+    routes = np.frombuffer(base64.b64decode(result["meta_info"]["routed_experts"]), np.int32)
+    routes = routes.reshape(len(PROMPT + result["output_ids"]) - 1, other.config.num_hidden_layers, -1)
+    np.testing.assert_array_equal(np.sort(routes[:, mixed]), true_routes(other, sample_of(PROMPT, result)))
 
 
 @pytest.mark.slow

@@ -51,8 +51,8 @@ class Knobs(Body):
     skip_special_tokens: bool = True
 
     def params(self, **more: Any) -> SamplingParams:
-        names = set(Knobs.__struct_fields__) - {"skip_special_tokens"}
-        return SamplingParams(**{name: getattr(self, name) for name in names} | {"stop": self.stop or ()} | more)
+        given = {name: getattr(self, name) for name in Knobs.__struct_fields__ if name != "skip_special_tokens"}
+        return SamplingParams(**given, **more)
 
 
 B = TypeVar("B", bound=Body)

@@ -167,9 +167,8 @@ class _Answer:
                     (answer if self._is_chat else choice)["prompt_token_ids"] = output.first.prompt_ids
             if part.finish_reason:
                 is_asked = isinstance(output.matched, str) or output.matched in body.stop_token_ids
-                choice |= {"stop_reason": output.matched if is_asked else None} | (
-                    {"error": part.error} if part.error else {}
-                )
+                choice["stop_reason"] = output.matched if is_asked else None
+                choice |= {"error": part.error} if part.error else {}
                 if body.return_weight_versions:
                     choice["weight_versions"] = self._run.spans(output.sample)
             choices.append(choice)

@@ -36,7 +36,7 @@ class Service:
         self, engine: Running, text: Text | None, info: Status, schema: Schema, options: EngineOptions, launch: Launch
     ) -> None:
         self.engine, self.text, self.info, self.options, self.launch = engine, text, info, options, launch
-        self.name = launch.served_model_name or options.model
+        self.name, self.schema = launch.served_model_name or options.model, schema
         self.updates = Updates(engine, schema, Labels(launch.weight_version), info.timeout)
         self.runs: set[Run] = set()
         self.released: set[str] = set()  # SGLang's names for the memory that its trainer has taken

@@ -1,20 +1,22 @@
 """SGLang's /generate."""
 
-# ruff: noqa: PIE800 (msgspec copies defaults; spreads keep tables short)
+# ruff: noqa: PIE800 (spreads keep tables short)
 import base64
 import itertools
 import math
+import re
 import secrets
-from array import array
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+import numpy as np
 from aiohttp import web
 
+from rollout.protocol.commands import Schema
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.params import MAX_TOP_LOGPROBS, SamplingParams
-from rollout.protocol.results import Sample
+from rollout.protocol.results import RoutedExperts, Sample
 from rollout.protocol.wire import JSON, Failed
 from rollout.server.dialect import Body, Knobs, Output, Run, generate_command, is_batch, receive, reply, send_events
 from rollout.server.service import Service
@@ -25,12 +27,7 @@ class CustomParams(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Sampling(Knobs):
-    neutral: ClassVar[dict[str, Any]] = {
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
-        "min_new_tokens": 0,
-        "logit_bias": {},
-    }
+    neutral: ClassVar = {"frequency_penalty": 0, "presence_penalty": 0, "min_new_tokens": 0, "logit_bias": {}}
     idle: ClassVar[set[str]] = {"spaces_between_special_tokens", "stream_interval"}
     max_new_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] | None = 128
     no_stop_trim: bool = False
@@ -40,7 +37,7 @@ class Sampling(Knobs):
 
 class GenerateBody(Body):
     neutral: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_entropy", "return_bytes"), False),
+        **dict.fromkeys(("return_hidden_states", "return_entropy", "return_bytes"), False),
         **{name: [] for name in ("image_data", "video_data", "audio_data", "modalities", "token_ids_logprob")},
         **{"background": False, "priority": 0, "routed_experts_start_len": 0, "require_reasoning": False},
     }
@@ -58,6 +55,7 @@ class GenerateBody(Body):
     top_logprobs_num: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     return_text_in_logprobs: bool = False
     return_sampling_mask: bool = False
+    return_routed_experts: bool = False
 
     @classmethod
     def honoured(cls, fields: Any) -> Any:
@@ -101,6 +99,7 @@ def _params(body: GenerateBody, sampling: Sampling) -> SamplingParams:
         prompt_logprobs=scores_prompt,
         unfiltered_logprobs=not returns_nucleus,
         return_sampling_mask=returns_nucleus or body.return_sampling_mask,
+        return_routed_experts=body.return_routed_experts,
     )
 
 
@@ -126,9 +125,22 @@ def _masks(sample: Sample) -> dict[str, Any]:
     return {f"output_token_sampling_{name}": value for name, value in fields.items()}
 
 
+def _packed(ints: Any) -> str:
+    return base64.b64encode(np.asarray(ints, "<i4").tobytes()).decode()
+
+
+def _routes(routes: RoutedExperts, schema: Schema) -> str:
+    """SGLang has a row for every layer, with zeros for the dense ones."""
+    layers = {int(found[1]) for name in schema.wholes if (found := re.search(r"layers\.(\d+)\..*experts", name))}
+    depth = sum(name.endswith(".input_layernorm.weight") for name in schema.shapes)
+    padded = np.zeros((len(chosen := routes.numpy()), depth, routes.chosen), np.int32)
+    padded[:, sorted(layers)] = chosen
+    return _packed(padded)
+
+
 def _nucleus(masks: list[list[int]]) -> dict[str, str]:
     fields = {"ids": itertools.chain(*masks), "offsets": itertools.accumulate(map(len, masks), initial=0)}
-    return {f"top_p_token_{name}": base64.b64encode(array("i", ints)).decode() for name, ints in fields.items()}
+    return {f"top_p_token_{name}": _packed(list(ints)) for name, ints in fields.items()}
 
 
 async def _result(service: Service, body: GenerateBody, run: Run, index: int) -> dict[str, Any]:
@@ -155,6 +167,8 @@ async def _result(service: Service, body: GenerateBody, run: Run, index: int) ->
         if count := body.top_logprobs_num:
             meta["input_top_logprobs"] = []
             meta["output_top_logprobs"] = [entries(top.values(), top)[:count] for top in sample.top_logprobs or ()]
+    if sample.routed_experts and sample.finish_reason:
+        meta["routed_experts"] = _routes(sample.routed_experts, service.schema)
     if body.return_sampling_mask:
         meta |= _masks(sample)
     if sampling.custom_params.return_top_p_token_ids and sample.sampling_mask is not None:

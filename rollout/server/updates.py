@@ -133,7 +133,8 @@ class Updates:
                 await (self._start_over() if is_open_ended and last else self._drop(str(error), self._schema.shapes))
                 raise
             sync.names |= names
-            is_whole = self._canonical(sync.names) >= self._schema.shapes.keys() or update.announced <= self._twins
+            is_afterthought = not self._canonical(update.announced - self._twins)  # tied, or not needed to generate
+            is_whole = is_afterthought or self._canonical(sync.names) >= self._schema.shapes.keys()
             if (is_open_ended and last) or (is_whole and not self._bracketed):
                 return await self._finish()
             if is_open_ended:
@@ -161,7 +162,9 @@ class Updates:
         return ("keep" if self.keep_kv else "recompute") if status.paused or status.asleep else "wait"
 
     def _canonical(self, names: Iterable[str]) -> set[str]:
-        return {self._schema.aliases.get(name, name) for name in names}
+        schema = self._schema
+        parts = (part for name in names for part in (schema.wholes[name].parts if name in schema.wholes else [name]))
+        return {schema.aliases.get(part, part) for part in parts} & schema.shapes.keys()
 
     async def _open(self, group: str, status: Status, abort: bool) -> _Open:
         version, in_flight = self.labels.number_for(self._update.label, status.version), self._in_flight(status, abort)
@@ -179,7 +182,7 @@ class Updates:
         try:
             if missing := sorted(update.owed - written):
                 raise SyncError(f"No part of the update is served: {update.cause}. It lacks {some_of(missing, 3)}")
-            if not sync:
+            if not sync or not written:
                 return "No tensors came, so nothing has changed"
             self.labels.give(sync.version, update.label, sync.replaces)
             update.sync = None
@@ -197,7 +200,7 @@ class Updates:
     async def _drop(self, cause: str, lost: Iterable[str]) -> None:
         self._stop_lease()
         update, sync = self._update, self._update.sync
-        if lost := self._canonical(lost) & self._schema.shapes.keys():
+        if lost := self._canonical(lost):
             update.cause, update.owed = update.cause or cause, update.owed | lost
         update.sync = None
         self._not_due.set()
