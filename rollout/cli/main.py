@@ -86,6 +86,62 @@ def serve(
 
 
 @app.command()
+def generate(
+    context: typer.Context,
+    model: Model,
+    prompts: Annotated[str, Argument(help="A JSON Lines file. Each line has a string, token ids or chat messages.")],
+    output: Annotated[str, Option("--output", "-o", help="Gets a line a sample. Run again to resume.")],
+    prompt_key: Annotated[str | None, Option(help="The prompt's field. By default, prompt or messages.")] = None,
+    chat: Annotated[bool, Option(help="Send each string as a user's message, through the chat template.")] = False,
+    n: Annotated[int, Option("--n", "-n", help="Samples of each prompt.")] = 1,
+    max_tokens: Annotated[int | None, Option(help="By default, up to the context limit.")] = None,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    stop: Annotated[list[str] | None, Option(help="A string that ends a sample. May be repeated.")] = None,
+    stop_token_ids: Annotated[list[int] | None, Option(help="A token that ends a sample. May be repeated.")] = None,
+    ignore_eos: bool = False,
+    top_logprobs: int = 0,
+    prompt_logprobs: bool = False,
+    seed: int = 0,
+    tokenizer: Annotated[str | None, Option(help="If not the model's own.")] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    tp_size: TpSize = 1,
+    dp_size: Annotated[int, Option(help="Replicas on this host.")] = 1,
+    max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its output.")] = None,
+    kv_cache_tokens: Annotated[int | None, Option(help="By default, a quarter of the spare memory.")] = None,
+    memory_fraction: Annotated[float | None, Option(help="Of the free memory, for weights and KV.")] = None,
+    max_running: Annotated[int | None, Option(help="The most samples in a batch.")] = None,
+    threads: Annotated[int | None, Option(help="CPU threads for each rank.")] = None,
+    kernels: Kernels = "auto",
+    deterministic: Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")] = False,
+    trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,
+) -> None:
+    """Sample a file of prompts, for evaluation or rejection sampling."""
+    from rollout.cli.generate import run_generate
+
+    run_generate(dict(context.params))
+
+
+@app.command()
+def doctor(
+    model: Annotated[str | None, Argument(help="A hub id or a folder. By default, a tiny random model.")] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    tp_size: TpSize = 1,
+    kernels: Kernels = "auto",
+    trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,
+) -> None:
+    """Check versions, devices, memory, kernels and each transport, and say how to mend what fails."""
+    from rollout.cli.doctor import run_doctor
+
+    run_doctor(model, device=device, dtype=dtype, tp_size=tp_size, kernels=kernels, trust_remote_code=trust_remote_code)
+
+
+@app.command()
 def demo(
     model: Model = DEFAULT_MODEL,
     steps: Annotated[int, Option(min=1)] = 15,
