@@ -20,7 +20,7 @@ from trainer_bridge.trl import attach
 GROUP = 8
 TOPICS = ["rivers", "bees", "glass", "the moon", "bread", "trains"]
 TASKS = {  # the most new tokens, and two prompts for each round
-    "The demo's sums": (12, [grpo.question(1 + i % 9, 9 - i % 7) for i in range(16)]),
+    "The demo's sums": (12, [grpo.question(1 + i % 9, 9 - i % 7) for i in range(12)]),
     "Explanations": (64, [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in TOPICS]),
 }
 

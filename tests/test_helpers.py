@@ -79,6 +79,9 @@ def test_parity_tells_the_served_model_from_another(client, model, other):
     assert same.mean <= same.max < 1e-3 and (same.tokens, same.versions) == (64, [0])
     assert model.training and not model.model.norm.training
     assert check_parity(client, model, PROMPTS, SamplingParams(max_tokens=5, top_p=0.8, temperature=0.6)).max < 1e-3
+    assert (
+        check_parity(client, model, PROMPTS, SamplingParams(max_tokens=5, top_k=3, unfiltered_logprobs=True)).max < 1e-3
+    )
     assert check_parity(client, other).mean > 0.1
 
 

@@ -76,8 +76,9 @@ def _batch(
 def token_logprobs(model: Any, batch: Batch, params: SamplingParams) -> Tensor:
     """What `batch.logprobs` would be under `model`, with gradients. `params` are those that drew the samples."""
     drawn = batch.loss_mask
-    if params.filters and batch.sampling_mask is None and drawn.any():
-        raise InvalidRequest("With top_k, top_p or min_p, sample with return_sampling_mask=True")
+    is_filtered = params.filters and not params.unfiltered_logprobs
+    if is_filtered and batch.sampling_mask is None and drawn.any():
+        raise InvalidRequest("With top_k, top_p or min_p, sample with return_sampling_mask or unfiltered_logprobs")
     columns = drawn.any(0).nonzero()[:, 0]
     # Causal attention never looks at padding on the right, and a mask would hide the packing from transformers.
     inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
@@ -87,7 +88,7 @@ def token_logprobs(model: Any, batch: Batch, params: SamplingParams) -> Tensor:
         logits = torch.where(_seen(batch, logits.shape[1]), penalised, logits)
     if params.temperature not in (0, 1):
         logits = logits / params.temperature
-    if batch.sampling_mask is not None:
+    if batch.sampling_mask is not None and not params.unfiltered_logprobs:
         cut = torch.ones_like(logits, dtype=torch.bool).scatter_(1, batch.sampling_mask, False)
         logits = logits.masked_fill(cut, -torch.inf)
     logprobs = -torch.nn.functional.cross_entropy(logits, batch.input_ids[drawn], reduction="none")
