@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from word_models import TEMPLATES, word_tokenizer
 
 from rollout import InvalidRequest, InvalidState, Sample, SamplingParams
+from rollout.protocol.results import RoutedExperts
 from trainer_bridge import AsyncRolloutClient
 from trainer_bridge.batches import packed, padded, token_logprobs
 from trainer_bridge.episodes import Episode, run_episodes
@@ -140,6 +141,15 @@ def test_reasoning_stays_although_the_template_drops_it(tokenizer):
     episode.add_messages(AGAIN)
     assert "Hmm" not in tokenizer.apply_chat_template(episode.messages, tokenize=False) and len(episode.turns) == 1
     assert "Hmm\n</think>\n\nSeven<|im_end|>\n<|im_start|>user\nAre" in tokenizer.decode(episode.next_prompt)
+
+
+@pytest.mark.parametrize("tokenizer", ["qwen3"], indirect=True)
+def test_routes_are_those_of_the_last_sample_which_cover_all_turns(tokenizer):
+    episode = Episode(tokenizer, OPENING)
+    for _ in range(2):
+        routes = RoutedExperts(1, 1, 1, bytearray(len(episode.next_prompt)))
+        episode.add_sample(sample_of(episode.next_prompt, [9], routed_experts=routes))
+    assert len(episode.routed_experts.numpy()) == len(episode.next_prompt) - 1
 
 
 @pytest.mark.parametrize("tokenizer", ["qwen3", "tinyllama"], indirect=True)

@@ -119,6 +119,7 @@ def test_a_colocated_engine_sleeps_while_the_trainer_works(build, adapter):
     with bridge.attach(trainer) as backend:
         trainer.train()
         assert trainer.evaluate()[f"eval_{GAP}/max"] < 1e-4
+        assert backend.last_sync.bytes == sum(p.nbytes for p in trainer.model.parameters() if p.requires_grad)
         assert {(state.asleep, state.has_weights) for state in states} == {(True, adapter)}
         backend.sync_weights()
         assert_serves(backend.client, trainer.model, prompts=WORD_PROMPTS)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rollout import InvalidRequest, InvalidState, Sample, SamplingParams
 from rollout.api.asynchronous import AsyncApi
 from rollout.protocol.params import checked_number, sample_seed
-from rollout.protocol.results import Completion, FinishReason
+from rollout.protocol.results import Completion, FinishReason, RoutedExperts
 
 Messages = Sequence[dict[str, Any]]
 
@@ -30,6 +30,7 @@ class Episode:
         self.weight_versions: list[int] = []
         self.loss_mask: list[bool] = []
         self.sampling_mask: list[list[int]] | None = None
+        self.routed_experts: RoutedExperts | None = None
         self.turns: list[Completion] = []
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
@@ -48,7 +49,8 @@ class Episode:
         if self._unanswered is not None:
             self.turns.append(Completion())
             self.messages.append({"role": "assistant"})
-        self.turns[-1].add(sample)
+        self.turns[-1].add(replace(sample, routed_experts=None))
+        self.routed_experts = sample.routed_experts  # which cover its prompt, and so all the turns before
         self.messages[-1]["content"] = self.turns[-1].text
         self.token_ids += between + sample.token_ids
         self.logprobs += [0.0] * len(between) + sample.logprobs

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -151,7 +152,8 @@ class Backend(TrainerCallback):
                 f"The engine no longer has the weights of step {self._synced_step}, and drew from versions "
                 f"{sorted(versions)}. Something else has synced to it or restarted it"
             )
-        intended = self._trainer.args.vllm_max_model_length or self._trainer.model.config.max_position_embeddings
+        positions = getattr(self._trainer.model.config, "max_position_embeddings", math.inf)
+        intended = self._trainer.args.vllm_max_model_length or positions
         for sample in samples:
             if sample.finish_reason in ("error", "abort"):
                 raise RolloutError(f"Prompt {sample.prompt_index} failed: {sample.error or 'it was aborted'}")
