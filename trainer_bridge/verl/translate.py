@@ -1,0 +1,56 @@
+"""verl's requests as ours, and our samples as verl's."""
+
+from typing import Any
+
+from verl.workers.rollout.replica import TokenOutput
+
+from rollout import InvalidRequest, RolloutError, Sample, SamplingParams
+
+_SAME_MEANING = {
+    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens"),
+    *("stop", "stop_token_ids", "ignore_eos", "seed"),
+}
+
+
+def params_of(given: dict[str, Any], config: Any, prompt_length: int) -> SamplingParams:
+    """`given` is spelled as for vLLM."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if unknown := sorted(
+        given.keys() - _SAME_MEANING - {"max_new_tokens", "logprobs", "prompt_logprobs", "detokenize"}
+    ):
+        raise InvalidRequest(f"The engine cannot honour these sampling_params: {', '.join(unknown)}")
+    if given.get("prompt_logprobs"):
+        raise InvalidRequest("The engine scores only a prompt's own tokens. Use a distillation loss without top-k")
+    budget = min(config.response_length, config.prompt_length + config.response_length - prompt_length)
+    fields = {
+        "repetition_penalty": config.repetition_penalty,
+        "ignore_eos": config.ignore_eos,
+        "prompt_logprobs": "prompt_logprobs" in given,
+        "return_routed_experts": config.enable_rollout_routing_replay,
+    } | {name: given[name] for name in _SAME_MEANING & given.keys()}
+    fields["max_tokens"] = max(1, given.get("max_tokens", given.get("max_new_tokens", budget)))
+    return SamplingParams(**fields)
+
+
+def nothing_yet(version: int) -> TokenOutput:
+    return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields={"global_steps": version})
+
+
+def output_of(sample: Sample, with_logprobs: bool, version: int) -> TokenOutput:
+    if sample.error:
+        raise RolloutError(sample.error)
+    if not sample.token_ids:
+        return nothing_yet(version)
+    first, last = sample.weight_versions[0], sample.weight_versions[-1]
+    extra: dict[str, Any] = {"global_steps": last, "min_global_steps": first, "max_global_steps": last}
+    if sample.prompt_logprobs:  # verl files each under the position before it, and pads the last
+        extra["prompt_ids"] = [[token] for token in (*sample.prompt_ids[1:], 0)]
+        extra["prompt_logprobs"] = [[logprob] for logprob in (*sample.prompt_logprobs[1:], 0.0)]
+    experts = getattr(sample, "routed_experts", None)
+    return TokenOutput(
+        token_ids=sample.token_ids,
+        log_probs=sample.logprobs if with_logprobs else None,
+        routed_experts=None if experts is None else experts.numpy().astype("int32"),
+        stop_reason="aborted" if sample.finish_reason == "abort" else "completed",
+        extra_fields=extra,
+    )
