@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from support import gaps, saved, tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -21,17 +22,28 @@ ROOT = Path(__file__).parent.parent
 ROLLOUT = "actor_rollout_ref.rollout"
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """A tiny model with a token for each byte."""
-    folder = saved(tiny_model(vocab_size=259), tmp_path_factory.mktemp("bytes"))
-    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+def with_a_token_a_byte(model, folder):
+    tokens = ["<pad>", "<s>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    template = "{% for m in messages %}<s>{{ m.content }}<|im_end|>{% endfor %}{{ '<s>' if add_generation_prompt }}"
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "<|im_end|>"}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **special).save_pretrained(folder)
-    return folder
+    return saved(model, folder)
+
+
+def mixture_model():
+    return tiny_model("qwen3_moe", vocab_size=259, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=32)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return with_a_token_a_byte(tiny_model(vocab_size=259), tmp_path_factory.mktemp("dense"))
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return with_a_token_a_byte(mixture_model(), tmp_path_factory.mktemp("mixture"))
 
 
 def run_isolated(home, *arguments, **variables):
@@ -88,9 +100,9 @@ def assert_follows_the_actor(step):
     assert step["training/rollout_probs_diff_max"] < 1e-5
 
 
-def test_hybrid_replicas_follow_the_actor(tmp_path, folder):
+def test_hybrid_replicas_of_a_mixture_follow_the_actor(tmp_path, mixture):
     settings = ("trainer.n_gpus_per_node=2", "actor_rollout_ref.actor.use_kl_loss=true")
-    for step in train(tmp_path, folder, *settings):
+    for step in train(tmp_path, mixture, f"{ROLLOUT}.enable_rollout_routing_replay=true", *settings):
         assert_follows_the_actor(step)
 
 
@@ -134,9 +146,9 @@ def driven_model(seed):
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory, folder):
+def seen(tmp_path_factory, folder, mixture):
     home = tmp_path_factory.mktemp("driver")
-    arguments = (folder, saved(driven_model(1), home / "second"), home / "seen")
+    arguments = (folder, saved(driven_model(1), home / "second"), mixture, home / "seen")
     run_isolated(home, Path(__file__).with_name("verl_driver.py"), *arguments, VERL_PLATFORM="cpu")
     return json.loads((home / "seen").read_text())
 
@@ -168,6 +180,12 @@ def test_a_teacher_request_scores_its_prompt(seen):
     assert ids == [[token] for token in (*range(4, 40), 0)] and len(logprobs) == len(ids)
     sample = SimpleNamespace(prompt_ids=[3], token_ids=list(range(4, 40)), logprobs=[row[0] for row in logprobs[:-1]])
     assert gaps(driven_model(0), sample).max() < 1e-4
+
+
+def test_routed_experts_are_those_that_transformers_chooses(seen):
+    token_ids, experts = seen["routed"]
+    scores = mixture_model()(torch.tensor([[5, 6, 7, *token_ids[:-1]]]), output_router_logits=True).router_logits
+    assert experts == torch.stack(scores, dim=1).topk(2).indices.tolist()
 
 
 def test_a_request_without_a_limit_keeps_within_verls_lengths(seen):

@@ -1,6 +1,7 @@
 """Drives a standalone replica through verl's own managers, in verl's venv, and saves what came back."""
 
 import asyncio
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -21,9 +22,10 @@ from rollout import RolloutError
 from trainer_bridge import AsyncRolloutClient
 from trainer_bridge.verl.gloo import GlooCheckpointEngine
 
-FIRST, SECOND, RESULTS = sys.argv[1:]
+FIRST, SECOND, MIXTURE, RESULTS = sys.argv[1:]
 PROMPT, LENGTH = [5, 6, 7], 4000
 Replica = get_rollout_replica_class("rollout")
+replica_ranks = itertools.count(1)
 
 
 class Actor(Worker):
@@ -57,7 +59,9 @@ async def refusal(attempt):
 
 async def start_with(*settings):
     sections = configured(*settings).actor_rollout_ref
-    await Replica(9, sections.rollout, sections.model).init_standalone()
+    replica = Replica(next(replica_ranks), sections.rollout, sections.model)
+    await replica.init_standalone()
+    return replica
 
 
 async def main():
@@ -103,6 +107,11 @@ async def main():
     await replica.abort_all_requests(reject_request=True)
     seen["rejected"] = await ask(max_tokens=2)
     await replica.resume_generation()
+
+    replaying = (f"{rollout}.enable_rollout_routing_replay=true", f"{rollout}.load_format=auto")
+    mixture = await start_with(f"actor_rollout_ref.model.path={MIXTURE}", *replaying)
+    routed = await mixture.server_handle.generate.remote("routed", PROMPT, {"max_tokens": 6, "seed": 0})
+    seen["routed"] = (routed.token_ids, routed.routed_experts.tolist())
 
     seen["refusals"] = {
         "frequency_penalty": await refusal(ask(frequency_penalty=0.5)),

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from rollout import InvalidRequest
+from rollout import Adapter, InvalidRequest
 from trainer_bridge.client import RolloutClient
 from trainer_bridge.verl import server_name
 
@@ -51,8 +51,6 @@ class ServerAdapter(BaseRollout):
         version = await self._server.get_global_steps.remote() if global_steps is None else global_steps
         group = dist.group.WORLD if self.device_mesh is None else self.device_mesh.get_group("infer_tp")
         if peft_config and base_sync_done:
-            from rollout import Adapter
-
             self._client.update_weights(Adapter(weights, peft_config), version=version, group=group)
         else:
             with self._client.sync(version, group=group) as sync:

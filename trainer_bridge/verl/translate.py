@@ -46,11 +46,10 @@ def output_of(sample: Sample, with_logprobs: bool, version: int) -> TokenOutput:
     if sample.prompt_logprobs:  # verl files each under the position before it, and pads the last
         extra["prompt_ids"] = [[token] for token in (*sample.prompt_ids[1:], 0)]
         extra["prompt_logprobs"] = [[logprob] for logprob in (*sample.prompt_logprobs[1:], 0.0)]
-    experts = getattr(sample, "routed_experts", None)
     return TokenOutput(
         token_ids=sample.token_ids,
         log_probs=sample.logprobs if with_logprobs else None,
-        routed_experts=None if experts is None else experts.numpy().astype("int32"),
+        routed_experts=sample.routed_experts and sample.routed_experts.numpy(),
         stop_reason="aborted" if sample.finish_reason == "abort" else "completed",
         extra_fields=extra,
     )
