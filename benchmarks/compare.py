@@ -4,6 +4,7 @@ import argparse
 import asyncio
 from pathlib import Path
 
+import models
 import overheads
 import speculation
 import sync
@@ -60,6 +61,11 @@ def show_throughput(python):
         errors = [result[f"vLLM {dtype} error"] for result in results.values()]
         print(f"\nvLLM in {dtype}: a sample's largest logprob error is {min(errors):.1g} to {max(errors):.1g}.")
     draw(results)
+
+
+def show_models(python):
+    rows = ((*row[:2], f"{row[2]:.0f}", f"{row[3]:.0f}", f"{row[4]:.2f}×") for row in models.comparisons(python))
+    table(["Model", "Peer", "rollout", "Peer's rate", "Ratio"], rows)
 
 
 def show_http(_):
