@@ -39,6 +39,7 @@ OTHERS = {
     "gemma3_text": {"head_dim": 16, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
     "olmo2": {"tie_word_embeddings": False},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "gpt_neox": {"tie_word_embeddings": False},
     "llama": {"hidden_act": "gelu"},
 }
 FAMILIES = NATIVE | OTHERS

@@ -118,10 +118,12 @@ def test_a_config_alone_runs_on_random_weights_but_only_when_asked(tmp_path):
         ("qwen3_next", {}, "linear_attention"),
         ("gemma3", {}, "vision_config"),
         ("t5", {}, "has an encoder"),
-        ("bert", {}, "is an encoder"),
+        ("distilbert", {}, "is an encoder"),
+        ("bert", {"num_hidden_layers": 1}, "is an encoder"),
         ("gemma2", {"num_hidden_layers": 2}, "softcap"),
         ("mamba", {"num_hidden_layers": 2}, "'mamba' model"),
-        ("bloom", {}, "'bloom' model cannot run"),
+        ("bloom", {}, "'bloom' model cannot run.*attention interface"),
+        ("roberta", {"num_hidden_layers": 1, "is_decoder": True}, "position_ids"),
     ],
 )
 def test_maths_that_we_lack_is_refused_by_name(family, fields, named, tmp_path):

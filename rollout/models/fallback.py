@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollout.kernels.interface import RowCount
 from rollout.models.config import ModelConfig
-from rollout.models.hollow import Holder, holders, hollow_model, logits_of
+from rollout.models.hollow import Holder, holders, hollow_model, logits_of, renamed_on_disk
 from rollout.models.mlp import expert_wholes
 from rollout.models.model import Model, Pass
 from rollout.models.sharding import Shard
@@ -39,10 +39,10 @@ class Fallback(Model):
             else:
                 layout.aliases[holder.name] = first
                 layout.adaptable.pop(first, None)
-        for name in list(layout.places):  # a checkpoint of the bare decoder, as GPT-2's is
-            whole = layout.wholes.get(name, Whole(layout.places[name].shape, [name]))
-            if (bare := name.removeprefix(f"{model.base_model_prefix}.")) not in layout.places:
-                layout.wholes[bare] = whole
+        bare = {name.removeprefix(f"{model.base_model_prefix}."): name for name in layout.places}  # as GPT-2 has them
+        for other, name in (bare | renamed_on_disk(model)).items():
+            if other not in layout.places and name not in layout.aliases:
+                layout.wholes[other] = layout.wholes.get(name) or Whole(layout.places[name].shape, [name])
         computed = {name for module in model.modules() for name in module._non_persistent_buffers_set}
         layout.ignored += [
             *(model._keys_to_ignore_on_load_unexpected or ()),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 
@@ -80,6 +81,15 @@ def holders(model: nn.Module) -> Iterator[Holder]:
                     is_matrix = name == "weight" and isinstance(module, nn.Linear | nn.Embedding | Conv1D)
                     is_transposed = is_matrix and isinstance(module, Conv1D)
                     yield Holder(f"{prefix}.{name}".lstrip("."), tensor, table, is_matrix, is_transposed)
+
+
+def renamed_on_disk(model: nn.Module) -> dict[str, str]:
+    """The name in the model of each tensor that checkpoints have under another, with the same values."""
+    live = {holder.name: torch.empty(holder.tensor.shape, device="meta") for holder in holders(model)}
+    stored, names = revert_weight_conversion(model, live), {id(tensor): name for name, tensor in live.items()}
+    if ambiguous := [name for name in stored.keys() & live.keys() if stored[name] is not live[name]]:
+        raise ValueError(f"{min(ambiguous)} means one thing on disk and another in memory")
+    return {name: names[id(tensor)] for name, tensor in stored.items() if id(tensor) in names and name not in live}
 
 
 def logits_of(model: Any, tokens: Tensor, positions: Tensor, outputs: Tensor) -> Tensor:

@@ -23,16 +23,14 @@ SUPPORTED = (
 
 
 def _refuse_unsupported(config: Any) -> None:
-    inputs = [name for name in ("vision_config", "audio_config") if getattr(config, name, None)]
+    inputs = [name for name in ("vision_config", "audio_config", "text_config") if getattr(config, name, None)]
     layer_types = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
     problems = {
         "is quantised (quantization_config)": getattr(config, "quantization_config", None),
         f"takes more than text ({', '.join(inputs)})": inputs,
         f"has layers that are not ordinary attention (layer_types has {', '.join(sorted(layer_types))})": layer_types,
         "has an encoder (is_encoder_decoder)": getattr(config, "is_encoder_decoder", False),
-        "is an encoder (is_causal or is_decoder is false)": not (
-            getattr(config, "is_causal", True) and getattr(type(config), "is_decoder", True) in (True, None)
-        ),
+        "is an encoder (is_causal is false)": not getattr(config, "is_causal", True),
     }
     for problem in (problem for problem, found in problems.items() if found):
         raise StartupError(f"This {config.model_type!r} model {problem}. {SUPPORTED}")

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from rollout.kernels.interface import Heads
-from rollout.models.hollow import holders, hollow_model, logits_of
+from rollout.models.hollow import holders, hollow_model, logits_of, renamed_on_disk
 
 _HARMLESS = {"dropout", "position_ids", "use_cache", "cache_position", "is_causal", "output_attentions"}
 _TOKENS = 6
@@ -20,7 +21,7 @@ def _window_of(mask: Any, positions: int) -> int:
     window = int(mask["mask_function"](zero, zero, keys[-1], keys).sum())
     for query in keys[:: max(1, positions // 37)]:
         if not torch.equal(mask["mask_function"](zero, zero, query, keys), (keys <= query) & (keys > query - window)):
-            raise ValueError("its attention is neither causal nor a sliding window")
+            raise ValueError("it is an encoder, or its attention is neither causal nor a sliding window")
     return window % positions
 
 
@@ -33,9 +34,12 @@ def traced_fields(config: Any) -> dict[str, Any]:
         calls.append((Heads(query.shape[1], key.shape[1], key.shape[3]), attention_mask, options))
         return (query + (key + value).mean(1, keepdim=True)).transpose(1, 2).contiguous() / 3, None
 
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not config.auto_map:
+        raise ValueError("it is an encoder, or has no causal language model in transformers")
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         raise ValueError("its rope_type is longrope, which only native families have")
     model, generator = hollow_model(config, attend, lambda **settings: settings), torch.Generator().manual_seed(0)
+    renamed_on_disk(model)
     for holder in list(holders(model)):
         if holder.is_matrix:
             outputs, inputs = holder.tensor.shape[:: -1 if holder.is_transposed else 1]
@@ -51,19 +55,26 @@ def traced_fields(config: Any) -> dict[str, Any]:
 
     rows, order = torch.arange(_TOKENS), torch.arange(_TOKENS).flip(0).roll(2)
     with torch.no_grad():
-        plain = logits_of(model, rows + 3, rows, rows)
+        try:
+            plain = model(rows[None] + 3, use_cache=False).logits[0]  # with the positions that it gives itself
+        except (TypeError, AttributeError) as error:
+            if calls:
+                raise
+            raise ValueError(f"it does not get to transformers' attention interface ({error})") from error
         if len(calls) != config.num_hidden_layers or len({heads for heads, *_ in calls}) != 1:
             raise ValueError("its layers do not each make one equal call to transformers' attention interface")
         first_calls = calls[:]
+        positions = config.max_position_embeddings
+        masks = {id(mask): mask for _, mask, _ in calls}
+        windows = {key: _window_of(mask, positions) for key, mask in masks.items()}
         shuffled = logits_of(model, rows[order] + 3, rows[order], order.argsort()[1:])
     if shuffled.shape != plain[1:].shape or not (shuffled - plain[1:]).abs().max() <= 1e-4 * plain.abs().max():
-        raise ValueError("it mixes tokens outside attention, or ignores position_ids or logits_to_keep")
-    positions = config.max_position_embeddings
-    for _, _, options in first_calls:
+        raise ValueError(
+            "it mixes tokens outside attention, or ignores position_ids, counts them from above 0, or ignores logits_to_keep"
+        )
+    for _, _, options in calls:
         given = {name for name, value in options.items() if value is not None and value is not False}
         if unknown := given - _HARMLESS - {"scaling", "sliding_window"}:
             raise ValueError(f"its attention takes {', '.join(sorted(unknown))}")
-    masks = {id(mask): mask for _, mask, _ in first_calls}
-    windows = {key: _window_of(mask, positions) for key, mask in masks.items()}
     fields = {"heads": calls[0][0], "windows": tuple(windows[id(mask)] for _, mask, _ in first_calls)}
     return fields | {"implementation": "transformers", "source": config, "max_positions": positions}
