@@ -20,8 +20,11 @@ def plain(style, **sizes):
 
 
 def wrapped(style, **sizes):
-    model, size = plain(style, **sizes), dist.get_world_size()
-    layers = model.get_decoder().layers
+    return sharded(plain(style, **sizes), style)
+
+
+def sharded(model, style):
+    layers, size = model.get_decoder().layers, dist.get_world_size()
     if style == "ddp":
         return torch.nn.parallel.DistributedDataParallel(model)
     if style.startswith("fsdp1"):

@@ -53,21 +53,23 @@ def test_ordinary_weights_replace_the_adapter_on_them(client, model):
 def test_an_adapter_can_come_without_its_model_and_a_bad_one_changes_nothing(engine, model):
     trainer = adapted(model, use_rslora=True, rank_pattern={"up_proj": 2}, alpha_pattern={"layers.1.mlp.up_proj": 9})
     tensors, config = peft.get_peft_model_state_dict(trainer), trainer.peft_config["default"]
-    for given in (config, config.to_dict()):
-        assert engine.update_weights(Adapter(tensors, given)).bytes == trained_bytes(trainer)
+    for ordered, given in ((tensors, config), (reversed(tensors.items()), config.to_dict())):
+        assert engine.update_weights(Adapter(ordered, given)).bytes == trained_bytes(trainer)
         assert_serves(engine, trainer)
     name = next(iter(tensors))
     faults = {
         "NaN": tensors | {name: tensors[name] * torch.nan},
         "both a lora_A and a lora_B": {name: tensors[name]},
+        "tied": tensors | {"base_model.model.lm_head.weight": model.lm_head.weight * 2},
         "Misshapen": tensors | {name: tensors[name][:, 1:]},
         "no such weight": {key.replace("layers.1", "layers.2"): value for key, value in tensors.items()},
     }
     for named, bad in faults.items():
         with pytest.raises(SyncError, match=named):
             engine.update_weights(Adapter(bad, config))
-    with pytest.raises(SyncError, match="use_dora"):
-        Adapter(tensors, config.to_dict() | {"use_dora": True})
+    for name, value in (("use_dora", True), ("init_lora_weights", "pissa")):
+        with pytest.raises(SyncError, match=name):
+            Adapter(tensors, config.to_dict() | {name: value})
     engine.sleep()
     engine.wake()
     assert_serves(engine, trainer)

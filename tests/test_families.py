@@ -180,7 +180,7 @@ OWN_MODEL = """
 from transformers import Olmo2ForCausalLM
 
 class Own(Olmo2ForCausalLM):
-    def forward(self, input_ids, position_ids, logits_to_keep, **settings):
+    def forward(self, input_ids, position_ids=None, logits_to_keep=0, **settings):
         return super().forward(%s, logits_to_keep=logits_to_keep, **settings)
 """
 

@@ -52,6 +52,12 @@ def test_a_broadcast_to_two_replicas_is_one_gather_made_a_bucket_at_a_time(urls)
 
 
 @slow
+def test_packed_fused_and_adapted_tensors_are_cut_where_they_are_sharded():
+    with trainer_ranks(3, "sharded-parts") as trainers:
+        assert [trainer.wait() for trainer in trainers] == [0, 0, 0]
+
+
+@slow
 def test_the_ranks_of_a_sharded_model_launch_one_engine():
     with trainer_ranks(2, "launch-sharded") as trainers:
         assert [trainer.wait() for trainer in trainers] == [0, 0]

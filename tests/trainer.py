@@ -128,6 +128,27 @@ def launch_sharded():
     dist.destroy_process_group()
 
 
+def sharded_parts():
+    """Packed experts and fused projections under FSDP and FSDP2, then an adapter on them, of which only it is sent."""
+    import torch.distributed as dist
+    from sharded_models import sharded
+    from support import assert_serves
+    from test_adapters import adapted, trained_bytes
+    from test_families import build
+
+    dist.init_process_group("gloo")
+    for family, targets in (("qwen2_moe", ["q_proj", "o_proj"]), ("phi3", "all-linear")):
+        with RolloutClient.launch(sharded(build(family, 1), "fsdp2"), tp_size=2) as client:
+            for seed, style in enumerate(("fsdp2", "fsdp1-lora")):
+                client.update_weights(sharded(build(family, seed), style))
+                whole, own = (adapted(build(family, seed), target_modules=targets) for _ in range(2))
+                repeats = 2 * 3 * 4 * 48 * 4 * (family == "phi3")  # a fused weight's lora_A goes with each part
+                assert client.update_weights(sharded(own, style)).bytes == trained_bytes(whole) + repeats
+                assert_serves(client, whole)
+                dist.barrier()
+    dist.destroy_process_group()
+
+
 def from_afar(url, folder):
     """Chats, broadcasts new weights and chats again. Then it waits for a long call to fail, and prints why."""
     from support import LONG, assert_serves, train_step

@@ -96,6 +96,8 @@ def read_config(folder: Path, trust_remote_code: bool) -> ModelConfig:
     has_own_code = trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if family := _native_family(config, has_own_code):
         fields = _native_fields(config, family)
+        if fields.get("qk_norm") and fields["rope"].short_frequencies is not None:
+            raise StartupError(f"The config has rope_type='longrope', which {family} models cannot have")
     else:
         from rollout.models.tracing import traced_fields  # late, as transformers' models take seconds to import
 

@@ -69,9 +69,7 @@ def traced_fields(config: Any) -> dict[str, Any]:
         windows = {key: _window_of(mask, positions) for key, mask in masks.items()}
         shuffled = logits_of(model, rows[order] + 3, rows[order], order.argsort()[1:])
     if shuffled.shape != plain[1:].shape or not (shuffled - plain[1:]).abs().max() <= 1e-4 * plain.abs().max():
-        raise ValueError(
-            "it mixes tokens outside attention, or ignores position_ids, counts them from above 0, or ignores logits_to_keep"
-        )
+        raise ValueError("it mixes tokens outside attention, or ignores position_ids from 0 or logits_to_keep")
     for _, _, options in calls:
         given = {name for name, value in options.items() if value is not None and value is not False}
         if unknown := given - _HARMLESS - {"scaling", "sliding_window"}:

@@ -39,7 +39,7 @@ class AdapterCopy(Copy):
     """Weights that are fused into one parameter have their down factors fused too. Each is sharded as its weight is."""
 
     def __init__(self, base: Layout, ranks: dict[str, int], ops: Ops) -> None:
-        layout, places = Layout(), {name: base.places[name] for name in ranks}
+        layout, places = Layout(), {name: base.places[name] for name in sorted(ranks)}  # equal ranks, equal layout
         for name, place in places.items():
             outputs, inputs = base.adaptable[name]
             rows, columns = (place.columns, place.rows) if place.transposed else (place.rows, place.columns)

@@ -13,6 +13,7 @@ from rollout.weights.modules import Merged, Source, Update, checkpoint_name
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
 _OTHER_MATHS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config", "layer_replication")
+_LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 class Adapter:
@@ -27,6 +28,8 @@ class Adapter:
         kind = self._config.get("peft_type") or "LORA"
         if other := [name for name in _OTHER_MATHS if self._config.get(name)] or [kind] * (kind != "LORA"):
             raise SyncError(f"Only plain LoRA can be sent without its model, and this config has {other[0]}")
+        if (start := self._config.get("init_lora_weights", True)) not in _LEAVE_THE_BASE:
+            raise SyncError(f"init_lora_weights={start!r} changes the base weights, so send the PEFT model itself")
         if "lora_alpha" not in self._config:
             raise SyncError("The adapter's config has no lora_alpha")
 
@@ -53,3 +56,10 @@ class Adapter:
         return float(
             next(own, self._config["lora_alpha"]) / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
         )
+
+
+def refuse_half_of_a_tie(names: list[str], aliases: dict[str, str]) -> None:
+    """PEFT trains its copy of a tied module apart, while the engine would change both."""
+    for alias, name in aliases.items():
+        if (alias in names) != (name in names):
+            raise SyncError(f"{alias} and {name} are tied in this model, but the adapter changes only one of them")

@@ -40,6 +40,7 @@ class NamedGroup:
             for (tensor, _), data in zip(together, (await self._bytes(sum(sizes))).split(sizes), strict=False):
                 dtype = getattr(torch, tensor.dtype)
                 aligned = data.clone() if data.storage_offset() % dtype.itemsize else data
+                self._wait_for_device()
                 yield tensor.name, aligned.view(dtype).view(tensor.shape)
 
     async def _bytes(self, size: int) -> Tensor:
@@ -47,10 +48,14 @@ class NamedGroup:
             data = torch.empty(size, dtype=torch.uint8, device=self._device)
         except RuntimeError as error:
             raise SyncError(f"The engine has no room for a broadcast of {size} bytes") from error
-        if data.is_cuda:  # the allocator may hand out memory that this stream's queued work still uses
-            torch.cuda.current_stream(self._device).synchronize()
+        self._wait_for_device()
         await asyncio.wrap_future(self._thread.run(lambda group: group.broadcast([data], dist.BroadcastOptions())))
         return data
+
+    def _wait_for_device(self) -> None:
+        """Other streams receive and read what this one allocates."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
 
     def close(self) -> None:
         self._thread.close()

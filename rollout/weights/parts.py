@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rollout.protocol.commands import Schema
@@ -41,13 +42,15 @@ def _cut(name: str, source: Any, shape: tuple[int, ...], start: int) -> Any:
             left = _cut(name, update.left, (shape[0], rank), row * rank)
             updates.append(update._replace(left=left, magnitudes=_cut(name, update.magnitudes, shape[:1], row)))
         return Merged(_cut(name, source.base, shape, start), updates)
-    size = type(source.shape)(shape)
     if source.flat or not source.part.numel() or source.part.shape[1:] == source.shape[1:]:
-        first = source.first_row * (1 if source.flat else width)
-        return Sharded(size, source.part.reshape(-1), first - start, flat=True)
-    if source.shape[1:] != shape[1:]:
+        own, flat, length = source.part.reshape(-1), True, math.prod(shape)
+        first = source.first_row * (1 if source.flat else width) - start
+    elif source.shape[1:] == shape[1:]:
+        own, flat, first, length = source.part, False, source.first_row - start // width, shape[0]
+    else:
         raise SyncError(f"{name} is sharded along a dimension other than its first, which is not supported for it")
-    return dataclasses.replace(source, shape=size, first_row=source.first_row - start // width)
+    own = own[max(0, -first) : max(0, length - first)]
+    return Sharded(torch.Size(shape), own, max(0, first), 0 if flat else source.first_column, flat)
 
 
 def _unmerged(name: str, source: Merged) -> Iterator[tuple[str, Source]]:

@@ -21,7 +21,7 @@ from rollout.protocol.errors import EngineUnavailable, InvalidRequest, InvalidSt
 from rollout.protocol.ranks import SLOTS
 from rollout.protocol.results import SyncReport
 from rollout.weights.adapters import accepted_ranks, with_adapter
-from rollout.weights.bare_adapter import Adapter
+from rollout.weights.bare_adapter import Adapter, refuse_half_of_a_tie
 from rollout.weights.buckets import Cursor
 from rollout.weights.crew import crew_of
 from rollout.weights.gather import Gatherer, Rows
@@ -79,6 +79,8 @@ class Sync:
                 schema = self._ask(commands.GetSchema())
                 self._in_parts(pairs, with_adapter(schema, accepted_ranks(schema, self._begin.adapter)))
             self._open()
+            if isinstance(weights, Adapter):
+                refuse_half_of_a_tie([name for name, _ in pairs], self._opened.schema.aliases)
             self._put(pairs)
         self.__exit__(None, None, None)
         assert self.report

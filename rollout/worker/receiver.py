@@ -163,12 +163,19 @@ class Receiver:
         if not (group := self._groups.get(message.group)):
             raise SyncError(f"No group named {message.group!r:.80} has been joined")
         refusal: SyncError | None = None
-        async for name, tensor in group.receive(message.tensors, message.flattened):
-            try:
-                if not refusal:
-                    await self._write(partial(Transaction.write_whole, name=name, values=tensor))
-            except SyncError as error:
-                refusal = error
+        try:
+            async for name, tensor in group.receive(message.tensors, message.flattened):
+                try:
+                    if not refusal:
+                        await self._write(partial(Transaction.write_whole, name=name, values=tensor))
+                except SyncError as error:
+                    refusal = error
+        except BaseException as error:  # the two sides no longer agree on which broadcast is next
+            if self._groups.get(message.group) is group:
+                self._groups.pop(message.group).close()
+            if isinstance(error, SyncError):
+                raise SyncError(f"{error}. The engine has left the group, so join it again") from error
+            raise
         if refusal:
             raise refusal
 

@@ -170,7 +170,8 @@ class TritonOps(PlainLayout):
 
     def rotate(self, batch: Batch, x: Tensor, cos_sin: Tensor, interleaved: bool, out: Tensor) -> None:
         rowwise.rotate[(int(batch.rows),)](
-            *(batch.positions, batch.slots, batch.angle_offsets, cos_sin, x, *x.stride()[:2], out, *out.stride()[:2]),
+            *(batch.rows.on_device, batch.positions, batch.slots, batch.angle_offsets, cos_sin),
+            *(x, *x.stride()[:2], out, *out.stride()[:2]),
             *(interleaved, *_with_blocks(x.shape[1], x.shape[2] // 2)),
         )
 

@@ -73,6 +73,7 @@ def take_rows(
 
 @triton.jit
 def rotate(
+    count: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     angle_offsets: tl.tensor,
@@ -90,6 +91,8 @@ def rotate(
     HALF_BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
+    if row >= tl.load(count):  # a stale position and a new offset could together lie past the table
+        return
     angles = cos_sin + (tl.load(positions + row) + tl.load(angle_offsets + tl.load(slots + row))) * (2 * HALF)
     source, target = x + row * x_stride, out + row * out_stride
     _rotate(source, x_step, target, out_step, None, 0.0, angles, INTERLEAVED, HEADS, HEADS_BLOCK, HALF, HALF_BLOCK)
