@@ -1,9 +1,120 @@
-"""`rollout generate`."""
+"""`rollout generate`: checks every prompt, then keeps the engine full and writes samples in the prompts' order."""
 
+import asyncio
+import contextlib
+import itertools
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from rollout.protocol.errors import RolloutError
+import msgspec
+import uvloop
+from tqdm import tqdm
+
+from rollout.api.arguments import generate_command
+from rollout.api.assembly import Assembly
+from rollout.cli.sample_files import Entry, Output, read_prompts
+from rollout.engine.processes import WHOLE_HOST
+from rollout.engine.start import Running, start_with_text
+from rollout.engine.text import Text
+from rollout.protocol.commands import Generate, GetStatus, Group, Prepare
+from rollout.protocol.errors import InvalidRequest, RolloutError, some_of
+from rollout.protocol.options import EngineOptions
+from rollout.protocol.params import SamplingParams, sample_seed
+from rollout.protocol.results import Sample
+
+_HELD_SAMPLES = 32_768  # that may wait in memory behind an earlier, longer one
+
+
+class _Run:
+    def __init__(self, engine: Running, text: Text | None, params: SamplingParams, chat: bool, output: Output) -> None:
+        self._engine, self._text, self._params, self._chat, self._output = engine, text, params, chat, output
+
+    async def prompt_ids(self, entry: Entry) -> list[int]:
+        prompt, tools = entry.prompt, entry.fields.get("tools")
+        if self._chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        try:
+            if tools and self._text and isinstance(prompt[0], dict):
+                prompt = self._text.encode_chat(prompt, tools)
+            started = await self._engine.call(Prepare(generate=generate_command([prompt], None, None)))
+        except Exception as error:  # a template is code, and can raise anything
+            raise InvalidRequest(f"{entry.place}: {str(error).replace('prompts[0]', 'the prompt')}") from None
+        return list(started.samples[0].prompt_ids)
+
+    async def sample_all(self, entries: Iterator[Entry], batch: int, bar: tqdm) -> None:
+        n, written = self._params.n, self._output.endings.total()
+        room, tasks = asyncio.Semaphore(2 * batch // n + 2), deque[asyncio.Task[Any]]()
+        try:
+            for entry in entries:
+                await room.acquire()
+                tasks.append(
+                    asyncio.create_task(self._sample(entry, range(max(0, written - n * entry.number), n), bar))
+                )
+                tasks[-1].add_done_callback(lambda _: room.release())
+                while tasks and (tasks[0].done() or len(tasks) > (_HELD_SAMPLES + 2 * batch) // n):
+                    self._output.write(await tasks.popleft())
+            while tasks:
+                self._output.write(await tasks.popleft())
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _sample(self, entry: Entry, siblings: range, bar: tqdm) -> list[tuple[bytes, str]]:
+        """With the seeds that one call with all the prompts would derive."""
+        ids, assembly = await self.prompt_ids(entry), Assembly()
+        seeds = (sample_seed(self._params.seed, entry.number, sibling) for sibling in siblings)
+        group = Group([Sample(request_id="", prompt_index=0, prompt_ids=ids, seed=seed) for seed in seeds])
+        async with contextlib.aclosing(self._engine.generate(Generate(prompts=[group], params=self._params))) as events:
+            async for event in events:
+                assembly.add(event)
+        bar.update(len(siblings))
+        samples = enumerate(assembly.samples, siblings.start)
+        return [(self._output.line(entry, sibling, sample), str(sample.finish_reason)) for sibling, sample in samples]
+
+
+async def _generate(flags: dict[str, Any], options: EngineOptions, params: SamplingParams) -> None:
+    entries = partial(read_prompts, flags["prompts"], flags["prompt_key"])
+    if not (total := sum(1 for _ in entries())):
+        raise InvalidRequest(f"{flags['prompts']} has no prompts")
+    output, progress = Output(flags["output"]), partial(tqdm, mininterval=0.2 if sys.stderr.isatty() else 10)
+    engine, text = await start_with_text(options, WHOLE_HOST)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(engine.close)
+        stack.enter_context(output.file)
+        status, run = await engine.call(GetStatus()), _Run(engine, text, params, flags["chat"], output)
+        fixed = {"weights": status.fingerprint, "dtype": status.dtype, "max_model_len": status.max_model_len}
+        given = {name: flags[name] for name in ("tokenizer", "prompt_key", "chat") if flags[name]}
+        output.settings = msgspec.json.decode(msgspec.json.encode(params)) | fixed | given
+        output.resume(entries(), params.n)
+        written = output.endings.total()
+        left = partial(lambda first: itertools.islice(entries(), first, total), written // params.n)
+        checking = progress(left(), "Checking", total - written // params.n, unit=" prompts", delay=2, leave=False)
+        if long := [entry.place for entry in checking if len(await run.prompt_ids(entry)) >= status.max_model_len]:
+            problem = f"leave no room under max_model_len={status.max_model_len}, so their samples will be errors"
+            print(f"Some prompts {problem}: {some_of(long, 3)}", file=sys.stderr)
+        with progress(desc="Generating", total=total * params.n, initial=written, unit=" samples", smoothing=0) as bar:
+            await run.sample_all(left(), options.max_running * options.dp_size, bar)
+        os.fsync(output.file)
+    if output.endings.total() != total * params.n:
+        raise InvalidRequest(f"{flags['prompts']} was shortened during the run")
+    endings = ", ".join(f"{count} {ending}" for ending, count in output.endings.most_common())
+    print(f"{flags['output']} has {total * params.n} samples ({endings}). {written} were there already.")
 
 
 def run_generate(flags: dict[str, Any]) -> None:
-    raise RolloutError("generate has only its flags so far")
+    params = SamplingParams(**{name: flags[name] for name in SamplingParams.__struct_fields__ if name in flags})
+    options = EngineOptions.parse(**{name: flags[name] for name in EngineOptions.__struct_fields__ if name in flags})
+    paths = [path for path in (flags["prompts"], flags["output"]) if os.path.exists(path)]
+    if odd := [path for path in paths if not os.path.isfile(path)]:
+        raise InvalidRequest(f"{odd[0]} must be an ordinary file, since it is read more than once")
+    if len(paths) == 2 and os.path.samefile(*paths):
+        raise InvalidRequest(f"{flags['output']} is the file of prompts itself. Name another output")
+    try:
+        uvloop.run(_generate(flags, options, params))
+    except OSError as error:
+        raise RolloutError(f"{error.filename or flags['output']}: {error.strerror}") from error
