@@ -1,21 +1,18 @@
-"""Pause, sleep, abort and death, in any order, without a hang."""
+"""Pause, sleep, abort and death, without a hang. test_any_order.py mixes them at random."""
 
 import asyncio
 import json
-import random
 import signal
 import time
 from pathlib import Path
 
 import pytest
-import torch
 from support import (
     LONG,
     PROMPTS,
     advance,
     assert_serves,
     bits,
-    gaps,
     generating,
     is_alive,
     ranks_under,
@@ -25,7 +22,7 @@ from support import (
     wait_until,
 )
 
-from rollout import AsyncEngine, Engine, EngineUnavailable, InvalidState, RolloutError, SamplingParams, SyncError
+from rollout import Engine, EngineUnavailable, InvalidState, RolloutError, SamplingParams, SyncError
 from trainer_bridge import AsyncRolloutClient, RolloutClient
 
 
@@ -134,57 +131,6 @@ def test_sleep_returns_memory_and_an_idle_engine_rests(tmp_path):
         assert sum(rank.cpu_times()[:2]) - before < 0.1
     with pytest.raises(EngineUnavailable, match="closed"):
         engine.status()
-
-
-async def random_calls(engine, rng, models):
-    """Returns each request's outcome, and the model behind each version."""
-    await engine.update_weights(models[0], version=0)
-    served, requests = {0: models[0]}, []
-
-    async def update():
-        weights, mode = rng.choice(models), rng.choice(["recompute", "wait", "abort"])
-        served[
-            (await engine.update_weights(weights, in_flight=mode, transport=rng.choice(["ipc", "http"]))).version
-        ] = weights
-
-    async def fail_to_update():
-        with pytest.raises(SyncError, match="Missing"):
-            await engine.update_weights(iter(list(models[1].state_dict().items())[:5]))
-
-    async def generate():
-        params = SamplingParams(n=2, max_tokens=rng.randint(1, 80), seed=rng.getrandbits(32))
-        requests.append(asyncio.create_task(engine.generate([rng.choice(PROMPTS)], params)))
-        await asyncio.sleep(rng.random() / 200)
-
-    calls = [engine.pause, engine.sleep, engine.abort, engine.flush_cache, fail_to_update]
-    calls += [lambda: engine.sleep(discard_weights=True), *[engine.resume, engine.wake, update] * 3, *[generate] * 6]
-    for _ in range(300):
-        try:
-            await rng.choice(calls)()
-        except InvalidState:
-            continue
-    await engine.resume()
-    await engine.wake()
-    served[(await engine.update_weights(models[0])).version] = models[0]
-    return await asyncio.gather(*requests, return_exceptions=True), served
-
-
-@pytest.mark.parametrize("staging", [True, False])
-def test_any_order_of_calls_works_or_is_refused(staging, device, tiny_folder, server, model, other):
-    async def main():
-        opened = AsyncRolloutClient(server.url) if staging else AsyncEngine(tiny_folder, device=device, staging=False)
-        async with opened as engine:
-            result = await random_calls(engine, random.Random(staging), [model, other])
-            assert (await engine.status()).kv_tokens_used == 0
-            return result
-
-    outcomes, served = asyncio.run(main())
-    assert all(isinstance(outcome, list | InvalidState) for outcome in outcomes)
-    samples = [sample for outcome in outcomes if isinstance(outcome, list) for sample in outcome if sample.token_ids]
-    assert len(samples) > 20
-    for sample in samples:
-        for version in set(sample.weight_versions):
-            assert gaps(served[version], sample)[torch.tensor(sample.weight_versions) == version].max() < 1e-3
 
 
 def test_async_requests_wait_through_sleep_and_cancelling_ends_them(server, client, other):

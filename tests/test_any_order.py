@@ -1,0 +1,288 @@
+"""Any order of calls, on a real engine whose KV pool is too small for its samples. ORDERS=500 searches for longer."""
+
+import asyncio
+import copy
+import os
+import sys
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from support import PROMPTS, gaps, tiny_model
+from test_adapters import adapted
+from test_commands import output_of
+
+from rollout import InvalidState, Sample, SamplingParams, SyncError
+from trainer_bridge import AsyncRolloutClient
+
+NORM = "model.norm.weight"
+MODES = st.sampled_from(["recompute", "keep", "wait", "abort", "recompute"])
+TRANSPORTS = st.sampled_from(["ipc", "http", "broadcast", "ipc"])
+PARAMS = st.builds(
+    SamplingParams,
+    n=st.integers(1, 4),
+    max_tokens=st.sampled_from([200, 1, 30, 90]),
+    ignore_eos=st.just(True),
+    temperature=st.sampled_from([1.0, 0.0]),  # greedy samples repeat themselves, which brings drafts
+    repetition_penalty=st.sampled_from([1.0, 1.3]),
+    seed=st.integers(0, 3),
+)
+CALLS = st.lists(st.tuples(st.sampled_from(PROMPTS), PARAMS, st.booleans()), min_size=1, max_size=3)
+FAULTS = {
+    "missing": lambda tensors: tensors[:5],
+    "not finite": lambda tensors: [(name, t * torch.nan if name == NORM else t) for name, t in tensors],
+    "misshapen": lambda tensors: [(name, t[1:] if name == NORM else t) for name, t in tensors],
+    "repeated": lambda tensors: tensors + tensors[1:2],
+}
+
+
+@dataclass
+class Request:
+    id: str
+    params: SamplingParams
+    first_version: int
+    task: asyncio.Task = None
+    endings: set = field(default_factory=lambda: {"length"})  # those that the calls since have allowed
+    inexact: set = field(default_factory=set)  # versions that may have drawn from its old KV
+
+
+async def read(engine, prompt, params, request_id, streams):
+    if not streams:
+        return await engine.generate([prompt], params, [request_id])
+    samples = [Sample(request_id=request_id, prompt_index=0, prompt_ids=prompt, seed=0) for _ in range(params.n)]
+    async for delta in engine.stream([prompt], params, [request_id]):
+        assert not samples[delta.index].finish_reason, "answered twice"
+        samples[delta.index].add(delta)
+    return samples
+
+
+class Calls(RuleBasedStateMachine):
+    def __init__(self, loop, engine, folder, models, seen):
+        super().__init__()
+        self.loop, self.engine, self.folder, self.models, self.seen = loop, engine, folder, models, seen
+        self.requests, self.served, self.version, self.open = [], {0: models[0]}, 0, None
+        self.paused, self.asleep, self.has_weights = False, False, True
+        self.staging = self.call(engine.update_weights(models[0], version=0)).staged
+
+    def call(self, awaitable):
+        return self.loop.run_until_complete(asyncio.wait_for(awaitable, 30))
+
+    def allow(self, *endings):
+        for request in self.requests:
+            request.endings.update(() if request.task.done() else endings)
+
+    @rule(calls=CALLS)
+    def generate(self, calls):
+        for prompt, params, streams in calls:
+            self.seen["requests"] += 1
+            request = Request(str(self.seen["requests"]), params, self.version)
+            request.task = self.loop.create_task(read(self.engine, prompt, params, request.id, streams))
+            request.endings.update(() if self.has_weights else ["refused"])
+            self.requests.append(request)
+        self.call(asyncio.sleep(0.002))
+
+    @initialize(calls=CALLS, stays_busy=st.sampled_from([True, True, False]))
+    def start(self, calls, stays_busy):
+        self.stays_busy = stays_busy
+        self.generate(calls)
+
+    @invariant()
+    def keep_busy(self):
+        """A tiny model is so quick that most calls would otherwise find it idle."""
+        if self.stays_busy and sum(not request.task.done() for request in self.requests) < 2:
+            params = SamplingParams(n=3, max_tokens=300, ignore_eos=True, seed=len(self.requests))
+            self.generate([(PROMPTS[1], params, True)])
+
+    @rule(how=st.sampled_from(["one", "leave", "all"]), age=st.integers(0, 3))
+    def abort(self, how, age):
+        request = self.requests[~age % len(self.requests)]
+        if how == "leave":
+            request.task.cancel()
+        else:
+            self.allow("abort") if how == "all" else request.endings.add("abort")
+            self.call(self.engine.abort(None if how == "all" else [request.id]))
+
+    @rule()
+    def pause(self):
+        self.call(self.engine.pause())
+        self.paused = True
+
+    @rule()
+    def flush_cache(self):
+        self.call(self.engine.flush_cache())
+
+    @rule(discard=st.sampled_from([False, True, False]))
+    def sleep(self, discard):
+        if self.open and self.open[0]:
+            with pytest.raises(InvalidState, match="during a sync"):
+                self.call(self.engine.sleep(discard))
+            return
+        self.call(self.engine.sleep(discard))
+        self.asleep, self.has_weights = True, self.has_weights and not discard
+        self.allow(*["refused"] * discard)
+
+    @rule(what=st.sampled_from(["both", "resume", "wake", "weights only"]))
+    def go_on(self, what):
+        if what in ("both", "resume"):
+            self.call(self.engine.resume())
+            self.paused = False
+        if what != "resume":
+            self.call(self.engine.wake(weights_only=what == "weights only"))
+            self.asleep &= what == "weights only"
+
+    def attempt(self, step, mode):
+        """Whether a step of a sync was taken. Only `wait` may be refused, and only if its samples cannot advance."""
+        self.allow(*["abort"] * (mode == "abort"))
+        try:
+            self.call(step)
+        except InvalidState as error:
+            assert mode == "wait" and "cannot finish" in str(error)
+            assert self.paused or self.asleep or not self.has_weights
+            return False
+        return True
+
+    def commit(self, step, model, mode):
+        if self.attempt(step, mode):
+            self.version, self.has_weights = self.version + 1, True
+            self.served[self.version] = model
+            for request in self.requests if mode == "keep" else ():
+                request.inexact.add(self.version)
+
+    def fail(self, step):
+        """Only a sync that writes in place may cost the weights."""
+        self.allow(*["error", "refused"] * (not self.staging))
+        with suppress(SyncError):
+            assert not step()
+        has_weights = self.call(self.engine.status()).has_weights
+        assert has_weights == self.has_weights or (self.has_weights and not self.staging)
+        self.has_weights = has_weights
+
+    @precondition(lambda self: not self.open)
+    @rule(which=st.integers(0, 3), mode=MODES, transport=TRANSPORTS)
+    def sync_a_model_or_an_adapter(self, which, mode, transport):
+        model = self.models[which]
+        self.commit(self.engine.update_weights(model, in_flight=mode, transport=transport), model, mode)
+
+    @precondition(lambda self: not self.open)
+    @rule(mode=MODES)
+    def sync_from_disk(self, mode):
+        self.commit(self.engine.update_weights_from_disk(self.folder, in_flight=mode), self.models[0], mode)
+
+    @precondition(lambda self: not self.open)
+    @rule(mode=MODES)
+    def sync_one_tensor(self, mode):
+        model = copy.deepcopy(self.served[self.version])
+        (norm,) = (tensor for name, tensor in model.state_dict().items() if name.endswith(NORM))
+        step = self.engine.update_weights_from_tensor({NORM: norm.neg_()}, in_flight=mode)
+        if self.has_weights:
+            self.commit(step, model, mode)
+        else:
+            with pytest.raises(InvalidState, match="complete sync"):
+                self.call(step)
+
+    @precondition(lambda self: not self.open)
+    @rule(fault=st.sampled_from(list(FAULTS)), mode=MODES, transport=TRANSPORTS)
+    def fail_to_sync(self, fault, mode, transport):
+        tensors = iter(FAULTS[fault](list(self.models[1].state_dict().items())))
+        step = self.engine.update_weights(tensors, in_flight=mode, transport=transport)
+        self.fail(lambda: self.attempt(step, mode))
+
+    @precondition(lambda self: not self.open)
+    @rule(which=st.integers(0, 1), mode=MODES, transport=TRANSPORTS)
+    def begin_a_sync(self, which, mode, transport):
+        """Other calls now come in the middle of it."""
+        sync = self.engine.sync(in_flight=mode, transport=transport)
+        # A refused one counts as open too: which rules may follow must not depend on timing.
+        self.open = (sync if self.attempt(sync.__aenter__(), mode) else None, self.models[which], mode)
+        if self.open[0]:
+            self.call(sync.put_all(self.models[which]))
+
+    @precondition(lambda self: self.open)
+    @rule(commits=st.booleans())
+    def end_the_sync(self, commits):
+        (sync, model, mode), self.open = self.open, None
+        if sync and commits:
+            self.commit(sync.__aexit__(None, None, None), model, mode)
+        elif sync:
+            self.fail(lambda: self.call(sync.__aexit__(KeyError, KeyError("the trainer's own mistake"), None)))
+
+    @invariant()
+    def status_is_as_expected_and_no_page_is_leaked(self):
+        status = self.call(self.engine.status())
+        assert (status.version, status.paused, status.asleep) == (self.version, self.paused, self.asleep)
+        assert self.open or (status.has_weights, status.halted_for_sync) == (self.has_weights, False)
+        assert status.running or not status.kv_tokens_used
+
+    def teardown(self):
+        if self.open:
+            self.end_the_sync(commits=True)
+        self.go_on("both")
+        if not self.has_weights:
+            self.sync_a_model_or_an_adapter(0, "recompute", "ipc")
+        outcomes = self.call(asyncio.gather(*(r.task for r in self.requests), return_exceptions=True))
+        for request, outcome in zip(self.requests, outcomes, strict=True):
+            if isinstance(outcome, list):
+                self.check(request, outcome)
+            elif not (request.task.cancelled() or (isinstance(outcome, InvalidState) and "refused" in request.endings)):
+                raise outcome
+        self.call(self.until_empty())
+
+    async def until_empty(self):
+        while (status := await self.engine.status()).running or status.waiting:
+            await asyncio.sleep(0.001)
+        assert status.kv_tokens_used == 0
+
+    def check(self, request, samples):
+        assert len(samples) == request.params.n
+        for sample in samples:
+            versions = sample.weight_versions
+            assert sample.finish_reason in request.endings
+            assert (sample.finish_reason == "length") == (len(sample.token_ids) == request.params.max_tokens)
+            assert [request.first_version, *versions] == sorted([request.first_version, *versions])
+            self.seen.update({sample.finish_reason: 1, "across versions": len(set(versions)) > 1})
+            for version in set(versions) - request.inexact:
+                own = torch.tensor(versions) == version
+                assert gaps(self.served[version], sample, request.params)[own].max() < 1e-3
+
+
+@pytest.mark.parametrize("staging", [True, False])
+def test_any_order_of_calls_answers_each_request_once_and_truly(staging, device, tiny_folder, model, other):
+    models = [model, other, adapted(tiny_model()), adapted(tiny_model(seed=1), r=3, target_modules=["v_proj"])]
+    options = {"device": device, "staging": staging, "kv_cache_tokens": 640, "max_running": 8, "threads": 1}
+    search = settings(
+        max_examples=int(os.environ.get("ORDERS", 10)),
+        stateful_step_count=40,
+        phases=[Phase.generate],  # races do not shrink
+        suppress_health_check=list(HealthCheck),
+    )
+    engine, seen = AsyncRolloutClient.launch(tiny_folder, **options), Counter()
+    with asyncio.Runner() as runner:
+        try:
+            run_state_machine_as_test(
+                lambda: Calls(runner.get_loop(), engine, tiny_folder, models, seen), settings=search
+            )
+            seen["preemptions"] = runner.run(engine.status()).preemptions
+        finally:
+            runner.run(engine.close())
+    print(seen)
+    assert all(seen[name] for name in ("length", "abort", "across versions", "preemptions"))
+
+
+@pytest.mark.slow
+def test_a_short_soak_loses_nothing():
+    soak = Path(__file__).parent.parent / "benchmarks/soak.py"
+    printed = output_of(sys.executable, soak, "--syncs", 40, "--requests", 100, "--tp-size", 2)
+    assert "Nothing was lost" in printed and "rank 1, from the second quarter" in printed
