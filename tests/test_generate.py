@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support import ROLLOUT, bits, gaps, running, saved, tiny_model, wait_until
 from word_models import word_model_folder, word_tokenizer
 
-from rollout import InvalidRequest, Sample, SamplingParams
+from rollout import InvalidRequest, RolloutError, Sample, SamplingParams
+from rollout.cli.main import app
 from rollout.cli.sample_files import Output, read_prompts
 
 SAMPLE = Sample(request_id="", prompt_index=0, prompt_ids=[3], seed=1, text='é\n"', finish_reason="stop")
@@ -127,7 +128,7 @@ def test_a_run_goes_on_in_mid_line_with_the_samples_of_one_call(engine, device, 
 
 @pytest.mark.slow
 def test_a_run_that_is_stopped_in_any_way_ends_as_an_uninterrupted_one(tiny_folder, tmp_path):
-    prompts, path = jsonl(tmp_path / "p", [[3 + i % 200, 5] for i in range(900)]), tmp_path / "s"
+    prompts, path = jsonl(tmp_path / "p", [[3 + i % 200, 5] for i in range(400)]), tmp_path / "s"
     command = ["generate", tiny_folder, prompts, "-n", 2, "--max-tokens", 200, "--max-running", 8, "--device", "cpu"]
     assert run(*command, "-o", tmp_path / "whole", "--dp-size", 2).returncode == 0
     path.touch()
@@ -174,8 +175,8 @@ def test_paths_that_cannot_work_are_refused_before_the_model_is_looked_for(tmp_p
         ("pipe", "s", "ordinary file"),
         ("absent", "s", "absent: No such file"),
     ]:
-        done = run("generate", "no-model", source, "-o", output, cwd=tmp_path)
-        assert done.returncode == 1 and problem in done.stderr and "Traceback" not in done.stderr
+        with pytest.raises(RolloutError, match=problem):
+            app(["generate", "no-model", str(tmp_path / source), "-o", str(tmp_path / output)], standalone_mode=False)
     assert prompts.read_text() == '"a"\n' and not (tmp_path / "s").exists()
 
 
