@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROLLOUT, bits, gaps, running, saved, tiny_model, wait_until
+from test_commands import ROOT
 from word_models import word_model_folder, word_tokenizer
 
 from rollout import InvalidRequest, RolloutError, Sample, SamplingParams
@@ -209,3 +211,10 @@ def test_doctor_fails_with_a_cause_and_a_remedy(config, flags, check, cause, mod
     done = run("doctor", tmp_path, *flags)
     failure, remedy = done.stdout.splitlines()[-2:]
     assert done.returncode == 1 and failure.split()[:2] == [check, "FAILED"] and cause in failure and "Remedy" in remedy
+
+
+def test_the_messages_in_the_troubleshooting_page_are_the_products():
+    source = "".join(file.read_text() for name in ("rollout", "trainer_bridge") for file in (ROOT / name).rglob("*.py"))
+    symptoms = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    quoted = [part for symptom in symptoms for text in re.findall("`(.*?)`", symptom) for part in text.split(" … ")]
+    assert len(quoted) > 30 and not [part for part in quoted if part not in source]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import sys
 from collections import deque
@@ -10,8 +11,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import msgspec
 import uvloop
+from msgspec.structs import fields
 from tqdm import tqdm
 
 from rollout.api.arguments import generate_command
@@ -89,7 +90,8 @@ async def _generate(flags: dict[str, Any], options: EngineOptions, params: Sampl
         status, run = await engine.call(GetStatus()), _Run(engine, text, params, flags["chat"], output)
         fixed = {"weights": status.fingerprint, "dtype": status.dtype, "max_model_len": status.max_model_len}
         given = {name: flags[name] for name in ("tokenizer", "prompt_key", "chat") if flags[name]}
-        output.settings = msgspec.json.decode(msgspec.json.encode(params)) | fixed | given
+        chosen = {f.name: value for f in fields(params) if (value := getattr(params, f.name)) != f.default}
+        output.settings = json.loads(json.dumps(chosen | fixed | given))  # as they will read back
         output.resume(entries(), params.n)
         written = output.endings.total()
         left = partial(lambda first: itertools.islice(entries(), first, total), written // params.n)
