@@ -1,5 +1,6 @@
 """`rollout generate` and `rollout doctor`, as processes. The files' own rules are also tested without an engine."""
 
+import asyncio
 import json
 import os
 import re
@@ -11,11 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROLLOUT, bits, gaps, running, saved, tiny_model, wait_until
 from test_commands import ROOT
+from tqdm import tqdm
 from word_models import word_model_folder, word_tokenizer
 
-from rollout import InvalidRequest, RolloutError, Sample, SamplingParams
+from rollout import InvalidRequest, RolloutError, Sample, SampleDelta, SamplingParams
+from rollout.cli import generate
 from rollout.cli.main import app
 from rollout.cli.sample_files import Output, read_prompts
+from rollout.protocol.commands import Progress, Started
 
 SAMPLE = Sample(request_id="", prompt_index=0, prompt_ids=[3], seed=1, text='é\n"', finish_reason="stop")
 SCALARS = st.none() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=()), max_size=4)
@@ -36,12 +40,12 @@ def rows_of(path):
 
 def complete(prompts, path, **settings):
     """What a run does to its files, with every sample the same."""
-    output = Output(path)
-    with output.file:
+    with path.open("a+b") as file:
+        output = Output(file)
         output.settings = {"n": 2} | settings
-        output.resume(read_prompts(prompts, None), 2)
-        lines = [(output.line(e, sibling, SAMPLE), "stop") for e in read_prompts(prompts, None) for sibling in (0, 1)]
-        output.write(lines[output.endings.total() :])
+        written = output.resume(read_prompts(prompts, None), 2)
+        lines = [output.line(entry, sibling, SAMPLE) for entry in read_prompts(prompts, None) for sibling in (0, 1)]
+        output.write(lines[written:], [])
     return path.read_bytes()
 
 
@@ -110,8 +114,37 @@ def test_other_output_is_refused_and_left_as_it_is(tmp_path):
         assert path.read_bytes() == content
     path.write_bytes(ours)
     assert complete(jsonl(prompts, ["a", "b", "c"]), path, seed=0).startswith(ours) and len(rows_of(path)) == 6
-    with Output(path).file, pytest.raises(InvalidRequest, match="Another run"):
-        Output(path)
+    with path.open("a+b") as file:
+        Output(file)
+        with pytest.raises(InvalidRequest, match="Another run"):
+            complete(prompts, path, seed=0)
+
+
+def test_a_straggler_neither_empties_the_engine_nor_fills_memory(tmp_path, monkeypatch):
+    class Engine:
+        """The first prompt ends only when no other is coming."""
+
+        started = running = most = ahead = 0
+
+        async def call(self, command):
+            return Started([SAMPLE])
+
+        async def generate(self, command):
+            self.started, self.running = self.started + 1, self.running + 1
+            self.most, is_first = max(self.most, self.running), self.started == 1
+            yield Started(command.prompts[0].samples)
+            for _ in range(2000 if is_first else 5):
+                await asyncio.sleep(0)
+            self.running, self.ahead = self.running - 1, self.started if is_first else self.ahead
+            yield Progress([SampleDelta(index=0, finish_reason="stop")])
+
+    monkeypatch.setattr(generate, "_HELD_SAMPLES", 100)
+    engine, entries = Engine(), read_prompts(jsonl(tmp_path / "p", [[3]] * 500), None)
+    with (tmp_path / "s").open("a+b") as file:
+        run = generate._Run(engine, None, SamplingParams(), False, Output(file))
+        asyncio.run(run.sample_all(entries, 8, tqdm(disable=True)))
+    assert 16 <= engine.most <= 18 and 100 < engine.ahead < 120
+    assert [row["prompt_index"] for row in rows_of(tmp_path / "s")] == list(range(500))
 
 
 def test_a_run_goes_on_in_mid_line_with_the_samples_of_one_call(engine, device, tiny_folder, tmp_path):

@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -14,7 +14,6 @@ from rollout.protocol.results import Sample
 
 _RESULTS = ("text", "finish_reason", "error", "seed", "prompt_ids", "token_ids", "logprobs")
 _ON_REQUEST = ("top_logprobs", "prompt_logprobs")
-_OURS = {"prompt_index", "sibling", "settings", *_RESULTS, *_ON_REQUEST}
 
 
 class Entry(NamedTuple):
@@ -44,29 +43,23 @@ def read_prompts(path: str, key: str | None) -> Iterator[Entry]:
         for number, (place, line) in enumerate(lines):
             try:
                 yield Entry(number, f"{path}, line {place}", *_parsed(line, key))
-            except json.JSONDecodeError as error:
-                raise InvalidRequest(f"{path}, line {place}: not JSON at column {error.colno}: {error.msg}") from None
             except (ValueError, RecursionError) as error:
                 cause = f"not valid {encoding}" if isinstance(error, UnicodeError) else error
+                cause = f"not JSON at column {error.colno}" if isinstance(error, json.JSONDecodeError) else cause
                 raise InvalidRequest(f"{path}, line {place}: {cause}") from None
-
-
-def _encoded(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
 class Output:
     """Nothing in the file is ever changed, but for a last line of this same run that was cut short."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self.settings: dict[str, Any] = {}
-        self.endings = Counter[str]()  # of the samples in the file
-        self.file, self._path = open(path, "a+b"), path  # noqa: SIM115
+        self.endings, self._file = Counter[str](), file  # the finish reasons that it has
         try:
-            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InvalidRequest(f"Another run is writing {path}") from None
-        if not b'{"prompt_index":0,'.startswith(os.pread(self.file.fileno(), 18, 0)):
+            raise InvalidRequest(f"Another run is writing {file.name}") from None
+        if not b'{"prompt_index":0,'.startswith(os.pread(file.fileno(), 18, 0)):
             raise self._refusal("was not written by rollout generate")
 
     def line(self, entry: Entry, sibling: int, sample: Sample) -> bytes:
@@ -74,33 +67,35 @@ class Output:
         results = msgspec.json.encode({name: getattr(sample, name) for name in names})
         return self._start(entry, sibling) + results[1:] + b"\n"
 
-    def write(self, lines: list[tuple[bytes, str]]) -> None:
-        self.file.writelines(line for line, _ in lines)
-        self.file.flush()
-        self.endings.update(ending for _, ending in lines)
+    def write(self, lines: list[bytes], endings: list[str]) -> None:
+        self._file.writelines(lines)
+        self._file.flush()
+        self.endings.update(endings)
 
-    def resume(self, entries: Iterator[Entry], n: int) -> None:
-        """Checks each line that is there against the one that this run would write."""
-        self.file.seek(0)
+    def resume(self, entries: Iterator[Entry], n: int) -> int:
+        """Checks each line that is there against the one that this run would write. Returns how many are whole."""
+        self._file.seek(0)
         starts = (self._start(entry, sibling) for entry in entries for sibling in range(n))
-        for number, line in enumerate(self.file, 1):
-            start, is_whole = next(starts, None), line.endswith(b"\n")
-            if not start or not (line.startswith(start) or start.startswith(line)):
+        for number, line in enumerate(self._file, 1):
+            if not (start := next(starts, None)) or not (line.startswith(start) or start.startswith(line)):
                 raise self._refusal(self._difference(number, line))
-            if not is_whole:
-                self.file.truncate(self.file.tell() - len(line))
+            if not line.endswith(b"\n"):
+                self._file.truncate(self._file.tell() - len(line))
             elif ending := _fields_of(line).get("finish_reason"):
                 self.endings[ending] += 1
             else:
                 raise self._refusal(f"is damaged at line {number}")
+        return self.endings.total()
 
     def _start(self, entry: Entry, sibling: int) -> bytes:
         fields = {"prompt_index": entry.number, "sibling": sibling, "settings": self.settings}
         for name, value in entry.fields.items():
-            while name in _OURS or name in fields:
+            while name in fields or name in _RESULTS + _ON_REQUEST:
                 name = f"input_{name}"
             fields[name] = value
-        return _encoded(fields)[:-1] + b","
+        return (
+            json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")[:-1] + b","
+        )
 
     def _difference(self, number: int, line: bytes) -> str:
         if not isinstance(theirs := _fields_of(line).get("settings"), dict):
@@ -110,7 +105,7 @@ class Output:
         return f"has other settings: {', '.join(changes)}" if changes else f"has other prompts, from its line {number}"
 
     def _refusal(self, problem: str) -> InvalidRequest:
-        return InvalidRequest(f"{self._path} {problem}. It is left as it is: name another output, or remove it")
+        return InvalidRequest(f"{self._file.name} {problem}. It is left as it is: name another output, or remove it")
 
 
 def _fields_of(line: bytes) -> dict[str, Any]:
