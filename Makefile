@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-slow test-namespaces test-trl test-verl lint bench compare gpu-check
+.PHONY: demo test test-slow test-browser test-namespaces test-trl test-verl lint bench compare gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/rollout demo
@@ -16,6 +16,9 @@ test: lint
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m slow
+
+test-browser: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m browser
 
 test-namespaces: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m namespaces

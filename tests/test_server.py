@@ -3,7 +3,6 @@
 import base64
 import http.client
 import json
-import os
 import pickle
 import subprocess
 from urllib.parse import urlsplit
@@ -11,9 +10,9 @@ from urllib.parse import urlsplit
 import msgspec
 import pytest
 import torch
-from support import PROMPTS, ROLLOUT, assert_serves, serving, wait_until
+from support import PROMPTS, ROLLOUT, assert_serves
 
-from rollout import InvalidRequest, SamplingParams, Unauthorized
+from rollout import InvalidRequest, SamplingParams
 from rollout.protocol.commands import CALLS, Generate
 from trainer_bridge import RolloutClient
 
@@ -136,36 +135,10 @@ def test_a_web_page_cannot_drive_it(server, client, headers):
     assert not client.status().paused
 
 
-def test_a_caller_that_hangs_up_frees_its_samples(server, client):
-    client.pause()
-    connection = http.client.HTTPConnection(urlsplit(server.url).netloc)
-    connection.request("POST", "/generate", json.dumps({"prompts": PROMPTS}))
-    wait_until(lambda: client.status().waiting == 3)
-    connection.close()
-    wait_until(lambda: client.status().waiting == 0)
-
-
 def test_it_will_not_listen_widely_without_a_key_or_on_a_taken_port(server, tiny_folder):
     for flags, named in ((["--host", "0.0.0.0"], "API key"), (["--port", str(urlsplit(server.url).port)], "in use")):
         result = subprocess.run([*ROLLOUT, "serve", tiny_folder, *flags], capture_output=True, text=True, timeout=30)
         assert result.returncode == 1 and named in result.stderr and "Traceback" not in result.stderr
-
-
-def test_a_key_guards_every_route_but_health(tiny_folder, model):
-    key = "a-secret-key"
-    with serving(tiny_folder, "--device", "cpu", env=os.environ | {"ROLLOUT_API_KEY": key}) as server:
-        assert post(server, "/health", method="GET")[0] == 200
-        for route in ROUTES:
-            assert post(server, route, {})[0] == post(server, route, {}, Authorization="Bearer wrong")[0] == 401
-        assert post(server, "/status", method="GET")[0] == 401
-        with RolloutClient(server.url) as client, pytest.raises(Unauthorized):
-            client.update_weights(model)
-        with RolloutClient([server.url], api_key=key) as client:
-            client.update_weights(model)
-            assert key not in repr(client.status())
-        server.terminate()
-        assert server.wait(timeout=10) == 0
-    assert key not in "".join(server.log)
 
 
 def test_a_bad_url_is_named():

@@ -8,20 +8,30 @@ from rollout.api.asynchronous import AsyncApi
 from rollout.api.blocking import BlockingApi
 from rollout.api.session import Session
 from rollout.protocol.params import checked_number
+from rollout.protocol.wire import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from trainer_bridge.http import checked_urls, connect
 
 
 class _Client:
     """Comes first among a client's bases, and hands a session to the second."""
 
-    def __init__(self, url: str | Sequence[str], *, api_key: str | None = None, timeout: float = 60.0) -> None:
-        """Several URLs are replicas. `api_key` defaults to ROLLOUT_API_KEY.
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        timeout: float = 60.0,
+    ) -> None:
+        """Several URLs are replicas. If neither key is given, they are ROLLOUT_API_KEY and ROLLOUT_ADMIN_KEY.
 
         A server counts as lost once it has been silent for `timeout` seconds.
         """
         urls, timeout = checked_urls(url), checked_number("timeout", timeout, float, 1, 1e6)
-        self.url, self.api_key = urls[0] if len(urls) == 1 else urls, api_key or os.environ.get("ROLLOUT_API_KEY")
-        self._attach(Session(connect(urls, self.api_key, timeout), timeout))
+        if not (api_key or admin_key):
+            api_key, admin_key = os.environ.get(API_KEY_VARIABLE), os.environ.get(ADMIN_KEY_VARIABLE)
+        self.url, self.api_key = urls[0] if len(urls) == 1 else urls, api_key
+        self._attach(Session(connect(urls, admin_key or api_key, timeout), timeout))  # the first opens every route
 
     @classmethod
     def launch(cls, model: Any, **options: Any) -> Self:

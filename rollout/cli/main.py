@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports what it needs when it runs, so `--help` is instant."""
 
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from rollout.protocol.errors import RolloutError
+from rollout.protocol.wire import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, MAX_QUEUE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,6 +33,20 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _hide_keys() -> None:
+    """Every user can read a command line, so one with a key is run again with the key in its environment."""
+    variables = {"--api-key": API_KEY_VARIABLE, "--admin-key": ADMIN_KEY_VARIABLE}
+    kept, keys, words = [], {}, iter(sys.orig_argv[1:])
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag in variables:
+            keys[variables[flag]] = value if equals else next(words, "")
+        else:
+            kept.append(word)
+    if keys:
+        os.execve(sys.executable, [sys.executable, *kept], os.environ | keys)
+
+
 @app.callback()
 def rollout(_: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False) -> None:
     """The generation engine for RL post-training of language models."""
@@ -42,7 +58,9 @@ def serve(
     model: Annotated[str | None, Argument(help="A Hugging Face hub id, or a folder.")] = None,
     host: Annotated[str, Option(help="Any but a loopback address needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 30000,
-    api_key: Annotated[str | None, Option(envvar="ROLLOUT_API_KEY", help="Guards every route but /health.")] = None,
+    api_key: Annotated[str | None, Option(envvar=API_KEY_VARIABLE, help="Guards every route but /health.")] = None,
+    admin_key: Annotated[str | None, Option(envvar=ADMIN_KEY_VARIABLE, help="Guards weights and lifecycle.")] = None,
+    max_queue: Annotated[int, Option(min=1, help="Samples in open requests, above which new ones wait.")] = MAX_QUEUE,
     tokenizer: Annotated[str | None, Option("--tokenizer", "--tokenizer-path", help="If not the model's own.")] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -80,6 +98,7 @@ def serve(
     skip_tokenizer_init: Annotated[bool, _sglang("No effect.")] = False,
 ) -> None:
     """Serve a model over HTTP."""
+    _hide_keys()
     from rollout.cli.serve import run_server
 
     run_server(dict(context.params))

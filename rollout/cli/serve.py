@@ -14,6 +14,7 @@ from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.post import family_of, interface_towards, with_port
 from rollout.server import run
+from rollout.server.guard import Keys
 from rollout.server.service import Launch
 
 _SGLANG_NAMES = {
@@ -61,7 +62,7 @@ def _engine_flags(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_server(given: dict[str, Any]) -> None:
-    flags, api_key = _engine_flags(given), given["api_key"]
+    flags, keys = _engine_flags(given), Keys(given["api_key"], given["admin_key"])
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     run.log.setLevel(logging.INFO)
     share, launcher = WHOLE_HOST, os.environ.get("TORCHELASTIC_RUN_ID")
@@ -77,9 +78,11 @@ def run_server(given: dict[str, Any]) -> None:
     if options.node_rank:
         uvloop.run(run.until_signalled(run_node(options, share)))
         return
-    listener = run.listen(given["host"], given["port"], api_key)
+    listener = run.listen(given["host"], given["port"], keys.api)
     url = run.url_of(listener)
     run.log.info("Starting at %s", url)
     reported = {name: given[name] for name in _REPORTED} | {"port": listener.getsockname()[1]}
-    launch = Launch(given["served_model_name"], given["weight_version"], given["random_seed"], reported)
-    uvloop.run(run.serve(options, listener, api_key, lambda: run.log.info("Serving at %s", url), share, launch))
+    launch = Launch(
+        given["served_model_name"], given["weight_version"], given["random_seed"], given["max_queue"], reported
+    )
+    uvloop.run(run.serve(options, listener, keys, lambda: run.log.info("Serving at %s", url), share, launch))

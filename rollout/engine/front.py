@@ -11,11 +11,12 @@ from rollout.engine.processes import HostShare
 from rollout.engine.ranks import Ranks
 from rollout.engine.syncs import Syncs
 from rollout.engine.text import Text
+from rollout.engine.watch import Observer
 from rollout.protocol import commands
 from rollout.protocol.errors import RolloutError, StartupError
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.ranks import Control
-from rollout.protocol.results import Status
+from rollout.protocol.results import ReplicaStatus, Status
 
 log = logging.getLogger("rollout")
 
@@ -35,11 +36,16 @@ class Front:
 
     @classmethod
     async def start(
-        cls, options: EngineOptions, folder: Path, share: HostShare, loading_text: Awaitable[Text | None]
+        cls,
+        options: EngineOptions,
+        folder: Path,
+        share: HostShare,
+        tokenizer: Awaitable[Text | None],
+        observer: Observer,
     ) -> "Front":
-        ranks = Ranks(options, folder, share)
+        ranks = Ranks(options, folder, share, observer)
         try:
-            text, _ = await asyncio.gather(asyncio.shield(loading_text), ranks.wait_until_ready())
+            text, _ = await asyncio.gather(asyncio.shield(tokenizer), ranks.wait_until_ready())
             front = cls(options, ranks, text)
             if options.initial_weights != "none":
                 await front._syncs.load_first(random=options.initial_weights == "random")
@@ -69,6 +75,11 @@ class Front:
         match command:
             case commands.GetStatus():
                 return await self._ranks.ask_loop(Control("status"), Status)
+            case commands.GetHealth():
+                error = str(self.ended.result()) if self.ended.done() else None
+                return [
+                    ReplicaStatus("Replica 0", "down" if error else "serving", None, error, self._ranks.watch.health())
+                ]
             case commands.GetSchema():
                 return self._ranks.ready[0].schema
             case commands.Prepare():

@@ -33,6 +33,7 @@ class _Track:
     request_id: str
     text: TextStream | None
     gathered: SampleDelta | None = None  # for a caller that wants whole samples
+    length: int = 0  # its tokens, but for those that are gathered
 
 
 class Generations:
@@ -110,7 +111,7 @@ class Generations:
                         self._text_stream(sample, stops)[0] if self._text and (streamed or sample.token_ids) else None
                     )
                     self._tracks[self._next_id] = job.unfinished[self._next_id] = _Track(
-                        job, index, sample.request_id, stream
+                        job, index, sample.request_id, stream, length=len(sample.token_ids)
                     )
                     self._next_id += 1
                     running.append(sample)
@@ -136,14 +137,16 @@ class Generations:
             self._add_text(track, delta)
             if track.gathered:
                 track.gathered.add(delta)
+            whole = track.gathered or delta
             if delta.finish_reason or track.job.streams_tokens:
-                track.job.outbox.append(track.gathered or delta)
+                track.length += len(whole.token_ids)
+                track.job.outbox.append(whole)
                 track.job.changed.set()
             else:
-                track.gathered = track.gathered or delta
-            if delta.finish_reason and still_running:
-                overshot.append(sample_id)
+                track.gathered = whole
             if delta.finish_reason:
+                overshot += [sample_id] * still_running
+                self._ranks.observer.sample_ended(delta.finish_reason, track.length)
                 self._forget(sample_id)
         if overshot:
             self._ranks.ask_loop(Cancel(overshot, "stop"))

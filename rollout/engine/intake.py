@@ -1,6 +1,7 @@
 """From a `Generate` to checked groups of samples, each with its token ids and seed."""
 
 import asyncio
+import itertools
 import secrets
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import msgspec
 from rollout.engine.text import Text
 from rollout.protocol.commands import Generate, Group, Prompt
 from rollout.protocol.errors import InvalidRequest
-from rollout.protocol.params import SamplingParams, checked_number, sample_seed
+from rollout.protocol.params import RANGES, SamplingParams, checked_number, sample_seed
 from rollout.protocol.results import ModelInfo, Sample
 
 MAX_SAMPLES = 1_000_000  # in one call
@@ -28,7 +29,9 @@ def _is_text(prompt: Prompt) -> bool:
 
 class Intake:
     def __init__(self, info: ModelInfo, text: Text | None) -> None:
-        self._vocab_size, self._has_experts, self._text = info.vocab_size, bool(info.mixture_layers), text
+        self._vocab_size, self._mixture_layers, self._text = info.vocab_size, info.mixture_layers, text
+        if text:
+            text.max_model_len = info.max_model_len
 
     async def orders(self, command: Generate) -> list[Order]:
         is_slow = len(command.prompts) > 64 or any(map(_is_text, command.prompts))
@@ -63,12 +66,12 @@ class Intake:
         for name, given in (("params", params), ("request_ids", ids)):
             if len(given) != count:
                 raise InvalidRequest(f"{name} has {len(given)} entries for {count} prompts")
-        if sum(each.n for each in params) > MAX_SAMPLES:
+        if command.sample_count > MAX_SAMPLES:
             raise InvalidRequest(f"One call may ask for at most {MAX_SAMPLES} samples (prompts × n)")
         for each in set(params):
             if each.stop:
                 self._require_text("stop")
-            if each.return_routed_experts and not self._has_experts:
+            if each.return_routed_experts and not self._mixture_layers:
                 raise InvalidRequest("return_routed_experts needs a mixture of experts of a native family")
             self._check_ids("stop_token_ids", each.stop_token_ids)
         return params, ids
@@ -85,8 +88,7 @@ class Intake:
         for sample in earlier:
             if sample.prompt_ids and sample.prompt_ids != ids:
                 raise InvalidRequest(f"prompts[{index}] has samples of different prompts")
-            self._check_ids(f"The token_ids in prompts[{index}]", sample.token_ids)
-            checked_number(f"The seed in prompts[{index}]", sample.seed, int, -(2**63), 2**64 - 1)
+            self._check_earlier(f"in prompts[{index}]", sample, len(ids))
             goes_on, length = sample.finish_reason in (None, "abort"), len(sample.token_ids)
             details = [(sample.top_logprobs, params.top_logprobs), (sample.sampling_mask, params.returns_mask)]
             differs = any(len(values or ()) != length * bool(wanted) for values, wanted in details)
@@ -101,6 +103,18 @@ class Intake:
             if goes_on:
                 samples[-1].finish_reason = None
         return samples
+
+    def _check_earlier(self, where: str, sample: Sample, prompt_length: int) -> None:
+        self._check_ids(f"The token_ids {where}", sample.token_ids)
+        for name in ("top_logprobs", "sampling_mask"):
+            self._check_ids(f"The {name} {where}", list(itertools.chain(*getattr(sample, name) or ())))
+        for name, numbers in (("seed", [sample.seed]), ("weight_versions", set(sample.weight_versions))):
+            for number in numbers:
+                checked_number(f"The {name} {where}", number, int, *RANGES["seed"][1:])
+        if routes := sample.routed_experts:
+            size = (prompt_length + len(sample.token_ids) - 1) * routes.position_bytes
+            if not 0 < len(routes.data) == size or not 0 < routes.layers == self._mixture_layers:
+                raise InvalidRequest(f"The routed_experts {where} do not fit its tokens and this model's layers")
 
     def _check_ids(self, what: str, ids: Any) -> None:
         if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self._vocab_size):

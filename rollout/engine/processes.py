@@ -16,6 +16,7 @@ import msgspec
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.post import Post
 from rollout.protocol.ranks import Exited, RankSettings, Store
+from rollout.protocol.wire import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path is limited to 107 bytes
 
@@ -34,7 +35,10 @@ def start_module(
     module: str, argument: bytes, pass_fds: Sequence[int] = (), **variables: str
 ) -> subprocess.Popen[bytes]:
     """A plain subprocess, so users need no `__main__` guard. Its own session keeps Ctrl-C for the parent."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | variables
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in (API_KEY_VARIABLE, ADMIN_KEY_VARIABLE)
+    }
+    environment = inherited | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | variables
     package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     environment["PYTHONPATH"] += os.pathsep + package_root
     command = [sys.executable, "-P", "-m", module, argument.decode()]

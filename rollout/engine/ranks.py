@@ -14,7 +14,7 @@ import zmq.asyncio
 
 from rollout.engine.nodes import Nodes, first_node
 from rollout.engine.processes import HostShare, RankProcesses, private_folder
-from rollout.engine.watch import Watch
+from rollout.engine.watch import Observer, Watch
 from rollout.protocol.errors import EngineUnavailable, RolloutError, StartupError
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.post import Post, address_of
@@ -34,19 +34,19 @@ from rollout.protocol.results import SampleDelta
 
 
 class Ranks:
-    def __init__(self, options: EngineOptions, folder: Path, share: HostShare) -> None:
+    def __init__(self, options: EngineOptions, folder: Path, share: HostShare, observer: Observer) -> None:
         self.on_outputs: Callable[[list[SampleDelta]], None] = lambda deltas: None
         self.ended: asyncio.Future[RolloutError] = asyncio.get_running_loop().create_future()
         self.ready: list[Ready] = []  # by rank, once all are
         interface, port = first_node(options) if options.nnodes > 1 else (None, 0)
-        self._count, self._watch = options.tp_size, Watch(options)
+        self._count, self.watch, self.observer = options.tp_size, Watch(options), observer
         self._context, self._post = zmq.Context(), Post(private_folder(), interface)
         try:
             self._inbox = self._post.inbox(zmq.asyncio.Context(self._context), "front", port or "*")
         except zmq.ZMQError as error:
             shutil.rmtree(self._post.folder)
             raise StartupError(f"Node 0 cannot listen at {options.dist_init_addr}: {error}") from error
-        self._nodes = Nodes(options, folder, self._post, self._context, self._watch.node_lost) if interface else None
+        self._nodes = Nodes(options, folder, self._post, self._context, self.watch.node_lost) if interface else None
         store = self._nodes.store if self._nodes else None
         self._processes = RankProcesses(options, folder, share, self._post, address_of(self._inbox), store)
         self._boxes: list[zmq.Socket] = []  # to each rank's receiver, and last to rank 0's loop
@@ -90,7 +90,7 @@ class Ranks:
         reason: RolloutError = EngineUnavailable("The engine has been closed")
         if problem:
             reason = (
-                EngineUnavailable(f"{problem}. Start a new engine") if self._watch.started else StartupError(problem)
+                EngineUnavailable(f"{problem}. Start a new engine") if self.watch.started else StartupError(problem)
             )
         self.ended.set_result(reason)
         self._started.set()
@@ -136,21 +136,21 @@ class Ranks:
                     self._connect()
             case Join():
                 if self._nodes and self._nodes.admit(message):
-                    self._watch.node_joined(message.node_rank)
+                    self.watch.node_joined(message.node_rank)
             case _:
-                self._watch.note(message)
+                self.watch.note(message)
 
     def _connect(self) -> None:
         leader, *followers = self.ready
         addresses = [*(ready.weights_inbox for ready in self.ready), leader.loop_inbox]
         self._boxes = [self._post.outbox(self._context, address) for address in addresses]
         self._boxes[-1].send(msgspec.msgpack.encode(Lead([follower.loop_inbox for follower in followers])))
-        self._watch.started = True
+        self.watch.started = True
         self._started.set()
 
     async def _keep_watch(self) -> None:
-        while not (problem := self._watch.tick()):
+        while not (problem := self.watch.tick()):
             await asyncio.sleep(HEARTBEAT_SECONDS)
             for exited in self._processes.exited():
-                self._watch.note(exited)
+                self.watch.note(exited)
         self._stop(problem)

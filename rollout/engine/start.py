@@ -8,6 +8,7 @@ from rollout.engine.front import Front
 from rollout.engine.processes import WHOLE_HOST, HostShare
 from rollout.engine.sources import load_text, model_folder
 from rollout.engine.text import Text
+from rollout.engine.watch import Observer
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.options import EngineOptions
 from rollout.replicas.pool import Pool
@@ -19,17 +20,19 @@ async def start_engine(options: EngineOptions, share: HostShare = WHOLE_HOST) ->
     return (await start_with_text(options, share))[0]
 
 
-async def start_with_text(options: EngineOptions, share: HostShare) -> tuple[Running, Text | None]:
+async def start_with_text(
+    options: EngineOptions, share: HostShare, observer: Observer | None = None
+) -> tuple[Running, Text | None]:
     if options.node_rank:
         raise InvalidRequest("Only node 0 takes requests. Start the others with `rollout serve --node-rank`")
-    folder = await asyncio.to_thread(model_folder, options)
+    folder, observer = await asyncio.to_thread(model_folder, options), observer or Observer()
     text = asyncio.create_task(asyncio.to_thread(load_text, options, folder))
     text.add_done_callback(lambda done: done.cancelled() or done.exception())
     if options.dp_size == 1:
-        return await Front.start(options, folder, share, text), await text
+        return await Front.start(options, folder, share, text, observer), await text
 
     def start_replica(number: int) -> Awaitable[Front]:
-        return Front.start(options, folder, HostShare(number, options.dp_size), text)
+        return Front.start(options, folder, HostShare(number, options.dp_size), text, observer)
 
     openers = {f"Replica {number}": partial(start_replica, number) for number in range(options.dp_size)}
     return await Pool.start(openers, "127.0.0.1", owned=True), await text

@@ -266,6 +266,7 @@ class Syncs:
 
         if not sync.closing and not sync.over.is_set():
             self._remember(sync.id, cause)
+            self._ranks.observer.sync_aborted(sync.id, cause)
             self._link_id = None
             sync.bucket_sent.set()
             sync.closing = asyncio.create_task(close())

@@ -1,6 +1,7 @@
 """Text at the edge: prompts to token ids, and token ids to text and stop strings."""
 
 import inspect
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from rollout.protocol.errors import InvalidRequest
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 _TEMPLATE_SETTINGS = {"add_generation_prompt", "continue_final_message", "documents"}
+MAX_NESTING = 64
+_CHARACTERS_AT_ONCE = 2**18
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -22,6 +25,7 @@ class Text:
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         # The first call may change its settings, which is not safe beside a decode.
         self._letter = list(self._tokenizer.encode("a", add_special_tokens=False))
+        self.max_model_len = sys.maxsize
         self._spellings: dict[int, str] = {}
         added = self._tokenizer.added_tokens_decoder
         self.special_ids: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
@@ -29,13 +33,15 @@ class Text:
     def encode(self, index: int, prompt: str | list[Any]) -> list[int]:
         try:
             if isinstance(prompt, str):
-                return list(self._tokenizer.encode(prompt, verbose=False))
+                return self._ids(prompt, add_special_tokens=True)
             return self.encode_chat(prompt)
         except Exception as error:  # a template is code, and can raise anything
             raise InvalidRequest(f"prompts[{index}] cannot be tokenised: {error}") from error
 
     def encode_chat(self, messages: list[Any], tools: list[Any] | None = None, /, **variables: Any) -> list[int]:
         """Raises whatever the template does."""
+        for name, value in (("messages", messages), ("tools", tools), ("chat_template_kwargs", variables)):
+            _check_nesting(name, value)
         _check_messages(messages)
         render, variables = self._tokenizer.apply_chat_template, {"add_generation_prompt": True} | variables
         if reserved := variables.keys() & inspect.signature(render).parameters.keys() - _TEMPLATE_SETTINGS:
@@ -43,7 +49,16 @@ class Text:
         chat = render(messages, tools=tools, tokenize=False, **variables)
         if tools and chat == render(messages, tokenize=False, **variables):
             raise ValueError("this model's chat template has no place for tools")
-        return list(self._tokenizer.encode(chat, add_special_tokens=False, verbose=False))
+        return self._ids(chat, add_special_tokens=False)
+
+    def _ids(self, text: str, **settings: Any) -> list[int]:
+        """Of a text far beyond the context, only its start: the rest could take minutes and gigabytes."""
+        length = _CHARACTERS_AT_ONCE
+        while True:
+            ids = self._tokenizer.encode(text[:length], verbose=False, **settings)
+            if length >= len(text) or len(ids) > 2 * self.max_model_len:
+                return list(ids)
+            length *= 4
 
     def decode(self, ids: list[int], keep_special: bool = False) -> str:
         skip = not keep_special
@@ -54,6 +69,14 @@ class Text:
         if token not in self._spellings:
             self._spellings[token] = self.decode([*self._letter, token], True).removeprefix(self.decode(self._letter))
         return self._spellings[token]
+
+
+def _check_nesting(name: str, value: Any, depth: int = 1) -> None:
+    if isinstance(value, dict | list):
+        if depth > MAX_NESTING:
+            raise ValueError(f"{name} may be nested at most {MAX_NESTING} deep")
+        for inner in value.values() if isinstance(value, dict) else value:
+            _check_nesting(name, inner, depth + 1)
 
 
 def _check_messages(messages: list[Any]) -> None:

@@ -8,12 +8,23 @@ from dataclasses import dataclass, field
 
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.ranks import HEARTBEAT_SECONDS, Exited, Fatal, Heartbeat
+from rollout.protocol.results import FinishReason, RankHealth
 
 log = logging.getLogger("rollout")
 
 _LEAST_STARTUP_TIMEOUT = 60.0  # loading a shared library can keep a rank from answering
 _JOIN_TIMEOUTS = 10  # a cluster's scheduler may start nodes minutes apart
 _LOGGED_AFTER_SECONDS = 2.0
+
+
+class Observer:
+    """Is told what an engine's replies do not show. This one ignores it."""
+
+    def sample_ended(self, reason: FinishReason, tokens: int) -> None:
+        pass
+
+    def sync_aborted(self, sync_id: str, cause: str) -> None:
+        pass
 
 
 @dataclass
@@ -25,6 +36,10 @@ class _Health:
     activities: dict[str, int] = field(default_factory=dict)
     still_for: dict[str, float] = field(default_factory=dict)
     stack: list[str] = field(default_factory=list)
+
+    @property
+    def still_seconds(self) -> float:
+        return max(0, self.silent_for, *self.still_for.values())
 
     @property
     def waits_for_peers(self) -> bool:
@@ -82,6 +97,9 @@ class Watch:
             return self._death or self._absence() or self._stall()
         return self._death or self._failure or self._absence() or self._stall()
 
+    def health(self) -> list[RankHealth]:
+        return [RankHealth(rank.name, self._phase(rank), rank.still_seconds) for rank in self._ranks]
+
     def _on_node(self, node: int) -> list[_Health]:
         return self._ranks[node * self._ranks_a_node : (node + 1) * self._ranks_a_node]
 
@@ -100,7 +118,7 @@ class Watch:
     def _stall(self) -> str | None:
         limit = self._options.timeout if self.started else max(self._options.timeout, _LEAST_STARTUP_TIMEOUT)
         ranks = [rank for rank in self._ranks if rank.launched]
-        if all(max(0, rank.silent_for, *rank.still_for.values()) <= limit for rank in ranks):
+        if all(rank.still_seconds <= limit for rank in ranks):
             return None
         # Ranks that wait for a stuck one stall too, but they go on answering, from inside a collective.
         if silent := next((rank for rank in ranks if rank.silent_for > limit / 2), None):

@@ -11,6 +11,7 @@ InFlight = Literal["recompute", "keep", "wait", "abort"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Version = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
+Folder = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 
 
 class Group(msgspec.Struct, forbid_unknown_fields=True):
@@ -45,6 +46,12 @@ class Generate(Command):
     stream: Literal["samples", "tokens"] | None = None
     refuse_if_asleep: bool = False
     least_epoch: Count = 0  # an engine with older weights refuses
+
+    @property
+    def sample_count(self) -> int:
+        params = self.params if isinstance(self.params, list) else [self.params] * len(self.prompts)
+        pairs = zip(self.prompts, params, strict=False)
+        return sum(len(prompt.samples) if isinstance(prompt, Group) else each.n for prompt, each in pairs)
 
 
 class Prepare(Command):
@@ -83,6 +90,10 @@ class FlushCache(Command):
 
 class GetStatus(Command):
     route, reply = "/status", Status
+
+
+class GetHealth(Command):
+    """A `ReplicaStatus` for each replica, with its ranks. It asks none of them, so it is answered if one is stuck."""
 
 
 class Whole(msgspec.Struct, array_like=True):
@@ -163,7 +174,7 @@ class Rendezvous(msgspec.Struct, forbid_unknown_fields=True):
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     backend: Literal["gloo", "nccl"]
     size: Annotated[int, msgspec.Meta(ge=2, le=65536)]
-    first_rank: Annotated[int, msgspec.Meta(ge=1)] = 1
+    first_rank: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 1
     device_id: str | None = None
 
 
@@ -264,7 +275,7 @@ class SyncAbort(SyncCommand):
 
 class LoadFromDisk(NewVersion, kw_only=True):
     route, reply = "/sync/from_disk", SyncReport
-    folder: str
+    folder: Folder
 
 
 CALLS: tuple[type[Command], ...] = (

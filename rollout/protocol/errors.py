@@ -18,7 +18,7 @@ class InvalidRequest(RolloutError, ValueError):
 
 
 class Unauthorized(RolloutError):
-    """The API key is missing or wrong."""
+    """The key is missing or wrong, or the route needs the admin key."""
 
     http_status = 401
 
@@ -33,6 +33,12 @@ class SyncError(RolloutError):
     """A weight sync was refused or interrupted. No part of it is served."""
 
     http_status = 422
+
+
+class QueueFull(RolloutError):
+    """The server holds as many samples as it may. Our clients wait and ask again, so their callers never see this."""
+
+    http_status = 429
 
 
 class StartupError(RolloutError):

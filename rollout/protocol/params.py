@@ -16,9 +16,10 @@ MAX_SIBLINGS = 4096
 MAX_TOP_LOGPROBS = 256
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_IDS = 2**18
 _INT32_MAX = 2**31 - 1
 
-_RANGES: dict[str, tuple[type, float, float]] = {
+RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_SIBLINGS),
     "temperature": (float, 0, 1e6),
     "top_p": (float, math.ulp(0), 1),
@@ -77,7 +78,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     return_routed_experts: bool = False
 
     def __post_init__(self) -> None:
-        for name, limits in _RANGES.items():
+        for name, limits in RANGES.items():
             value = getattr(self, name)
             if value is not None or name not in ("max_tokens", "seed"):
                 force_setattr(self, name, checked_number(name, value, *limits))
@@ -96,6 +97,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             raise InvalidRequest(
                 f"stop must be at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
             )
+        if len(ids) > MAX_STOP_IDS:
+            raise InvalidRequest(f"stop_token_ids must be at most {MAX_STOP_IDS} ids")
         force_setattr(self, "stop", tuple(checked_text("stop", each) for each in stop))
         force_setattr(
             self, "stop_token_ids", tuple(checked_number("stop_token_ids", i, int, 0, _INT32_MAX) for i in ids)

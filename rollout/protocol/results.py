@@ -121,11 +121,18 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     timeout: float
 
 
+class RankHealth(msgspec.Struct):
+    name: str
+    phase: str
+    still_seconds: float  # for how long it has been silent, or has not advanced
+
+
 class ReplicaStatus(msgspec.Struct):
     name: str
     state: Literal["serving", "stale", "down"]  # a stale one waits for the next complete sync
     version: int | None
     error: str | None
+    ranks: list[RankHealth] = []  # only in the reply to `GetHealth`
 
 
 class Status(ModelInfo, kw_only=True):
@@ -139,6 +146,7 @@ class Status(ModelInfo, kw_only=True):
     running: int
     waiting: int
     kv_tokens_used: int
+    kv_tokens_unshared: int = 0  # what the running samples would use if they shared no prefix
     prompt_tokens: int  # this and the rest count from the start
     computed_tokens: int  # rows that went through the model: prefill, decode and rebuilds
     generated_tokens: int

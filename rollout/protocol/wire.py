@@ -11,7 +11,10 @@ from rollout.protocol.commands import Progress, Started
 from rollout.protocol.errors import Failure, InvalidRequest
 
 MAX_BODY_BYTES = 256 << 20
+MAX_QUEUE = 100_000  # samples, by default
 LENGTH_BYTES = 4
+RETRY_SECONDS = 1  # after a 429
+API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "ROLLOUT_API_KEY", "ROLLOUT_ADMIN_KEY"
 
 
 def allow_many_connections() -> None:
@@ -49,7 +52,9 @@ class Format:
     def decode(self, body: bytes, kind: Any) -> Any:
         try:
             return self.codec.decode(body, type=kind)
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        except RecursionError:
+            raise InvalidRequest("The body is nested too deeply") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InvalidRequest(str(error)) from None
 
 

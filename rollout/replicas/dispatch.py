@@ -190,6 +190,8 @@ class Dispatcher:
                 async for event in events:
                     settle()
                     for delta in event.deltas if isinstance(event, Progress) else ():
+                        if delta.finish_reason == "abort" and delta.error:  # by a server that is stopping
+                            raise EngineUnavailable(delta.error)
                         delta.index = indices[delta.index]
                         job.deliver(delta)
                         if delta.finish_reason in ("stop", "length"):

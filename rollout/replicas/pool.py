@@ -16,7 +16,7 @@ from rollout.replicas.roster import Opener, Roster
 from rollout.replicas.syncs import PoolSyncs, on_each
 
 _SUMMED = (
-    *("max_running", "kv_cache_tokens", "running", "waiting", "kv_tokens_used"),
+    *("max_running", "kv_cache_tokens", "running", "waiting", "kv_tokens_used", "kv_tokens_unshared"),
     *("prompt_tokens", "computed_tokens", "generated_tokens", "preemptions", "drafted_tokens", "accepted_tokens"),
 )
 
@@ -54,6 +54,9 @@ class Pool:
         match command:
             case commands.GetStatus():
                 return await self._status()
+            case commands.GetHealth():
+                ranks = {r.name: (await r.call(command))[0].ranks for r in self._roster.up}
+                return [replace(each, ranks=ranks.get(each.name, [])) for each in self._replicas()]
             case commands.GetSchema() | commands.Prepare():
                 return await self._on_any(command)
             case commands.NewVersion() | commands.SyncCommand() | commands.JoinGroup():
@@ -98,10 +101,12 @@ class Pool:
             raise roster.why_none_serves()
         sums = {name: sum(getattr(r.status, name) for r in roster.up) for name in _SUMMED}
         sums["waiting"] += self._dispatcher.waiting
-        replicas = [
-            ReplicaStatus(r.name, "serving" if r in roster.serving else "stale", r.status.version, None)
+        return replace(max(statuses, key=lambda status: status.epoch), replicas=self._replicas(), **sums)
+
+    def _replicas(self) -> list[ReplicaStatus]:
+        return [
+            ReplicaStatus(r.name, "serving" if r in self._roster.serving else "stale", r.status.version, None)
             if r.status
             else ReplicaStatus(r.name, "down", None, r.error)
-            for r in roster.replicas
+            for r in self._roster.replicas
         ]
-        return replace(max(statuses, key=lambda status: status.epoch), replicas=replicas, **sums)

@@ -1,19 +1,29 @@
 """Every route behind one guard, which words each refusal in the dialect of its route."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import functools
+import logging
 from typing import Any
 
 from aiohttp import web
 
-from rollout.protocol.errors import Failure, RolloutError
-from rollout.protocol.wire import MAX_BODY_BYTES
-from rollout.server import native, openai, sglang, sglang_generate
-from rollout.server.guard import check_caller
+from rollout.protocol.errors import Failure, InvalidRequest, RolloutError
+from rollout.protocol.wire import MAX_BODY_BYTES, RETRY_SECONDS
+from rollout.server import native, openai, sglang, sglang_generate, views
+from rollout.server.dialect import reply
+from rollout.server.guard import KEYS, Keys
+from rollout.server.monitor import MONITOR, Monitor
+from rollout.server.routes import Access, Handler, Route, openapi
 from rollout.server.service import SERVICE, Service
+
+log = logging.getLogger("rollout")
+
+_LONGEST_MESSAGE = 4000
 
 
 def _refusal(request: web.Request, failure: Failure, status: int) -> web.Response:
+    if len(message := failure.message) > _LONGEST_MESSAGE:  # it quotes its input; the field is at one of its ends
+        failure.message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
     if request.path.startswith("/v1/"):
         return openai.refusal(failure, status)
     if request.path in sglang.CONTROLS:
@@ -27,22 +37,62 @@ async def _generate(request: web.Request) -> web.StreamResponse:
     return response
 
 
-def make_app(service: asyncio.Task[Service], api_key: str | None) -> web.Application:
+async def _openapi(_: web.Request) -> web.Response:
+    return reply(_document())
+
+
+DIALECTS = {
+    "native": native.ROUTES,
+    "openai": openai.ROUTES,
+    "sglang": [*sglang.ROUTES, *sglang_generate.ROUTES],
+    "monitoring": [*views.ROUTES, Route("GET", "/openapi.json", _openapi, "api")],
+}
+_SHARED: dict[str, Handler] = {"/generate": _generate, "/flush_cache": sglang.flush_cache}
+_document = functools.cache(lambda: openapi(DIALECTS))
+
+
+async def _read_body(request: web.Request, patience: float) -> None:
+    """However slowly it comes, but not once it has stopped coming."""
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    reading, seen = asyncio.create_task(request.read()), -1
+    try:
+        while not reading.done():
+            if seen == (seen := request.content.total_bytes):
+                raise web.HTTPRequestTimeout(text=f"The body stopped after {seen} bytes, for {patience:g} s")
+            await asyncio.wait([reading], timeout=patience)
+        reading.result()
+    except web.RequestPayloadError:
+        raise InvalidRequest("The body does not match its Content-Encoding, length or chunks") from None
+    finally:
+        reading.cancel()
+
+
+def make_app(service: asyncio.Task[Service], monitor: Monitor, keys: Keys, timeout: float) -> web.Application:
+    accesses: dict[Any, Access] = {}
+
     @web.middleware
-    async def guard(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        route, failure = request.match_info.route, None
         try:
-            check_caller(request, api_key)
-            if (request.content_length or 0) > MAX_BODY_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-            return await handler(request)
-        except RolloutError as error:
-            return _refusal(request, Failure.of(error), error.http_status)
+            keys.check(request, accesses.get(route, "api"))
+            if request.body_exists:
+                await _read_body(request, timeout)
+            response = await handler(request)
         except web.HTTPClientError as error:
-            return _refusal(request, Failure("InvalidRequest", error.text or error.reason), error.status)
+            response = _refusal(request, failure := Failure("InvalidRequest", error.text or error.reason), error.status)
+        except Exception as error:
+            if not isinstance(error, RolloutError):
+                log.exception("A request has met a bug")
+            response = _refusal(request, failure := Failure.of(error), getattr(error, "http_status", 500))
+        if response.status == 429:
+            response.headers["Retry-After"] = str(RETRY_SECONDS)
+        monitor.answered(route.resource.canonical if route.resource else "unknown", response.status, failure)
+        return response
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
-    app[SERVICE] = service
-    shared = [web.post("/generate", _generate), web.post("/flush_cache", sglang.flush_cache)]
-    routes = {(route.method, route.path): route for route in (*native.ROUTES, *openai.ROUTES, *sglang.ROUTES, *shared)}
-    app.add_routes(routes.values())
+    app[SERVICE], app[MONITOR], app[KEYS] = service, monitor, keys
+    for (method, path), route in {route[:2]: route for each in DIALECTS.values() for route in each}.items():
+        for added in web.route(method, path, _SHARED.get(path, route.handler)).register(app.router):
+            accesses |= {each: route.access for each in added.resource or () if each not in accesses}  # HEAD too
     return app

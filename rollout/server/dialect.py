@@ -26,12 +26,17 @@ class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     idle: ClassVar[set[str]] = set()  # fields that cannot change the result
 
     @classmethod
+    def bodies(cls) -> list[type["Body"]]:
+        """Itself and the bodies inside it."""
+        return [cls]
+
+    @classmethod
     def honoured(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None or name.startswith("max_")}
         for name in given.keys() & cls.neutral.keys():
-            if given[name] != cls.neutral[name]:
+            if given[name] != cls.neutral[name] or isinstance(given[name], bool) != isinstance(cls.neutral[name], bool):
                 raise InvalidRequest(f"{name} is not supported, unless it is {JSON.encode(cls.neutral[name]).decode()}")
         return {name: value for name, value in given.items() if name not in cls.neutral and name not in cls.idle}
 
@@ -105,25 +110,21 @@ class Run:
         self.earlier_names: dict[int, str] = {}  # of versions that were renamed while this ran
         self._service, self._command, self._field, self._styles = service, command, field, styles
 
-    async def __aenter__(self) -> "Run":
+    @contextlib.asynccontextmanager
+    async def started(self) -> AsyncIterator["Run"]:
         await self._service.updates.settled()
         self._service.runs.add(self)
-        self._events = self._service.generate(self._command)
         try:
-            started = await anext(self._events)
-            assert isinstance(started, Started)
-            for index, group in itertools.groupby(started.samples, lambda sample: sample.prompt_index):
-                self._add_outputs(index, list(group))
-        except BaseException as error:
-            await self.__aexit__()
-            if isinstance(error, InvalidRequest):
-                raise InvalidRequest(str(error).replace("prompts[", f"{self._field}[")) from None
-            raise
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._service.runs.discard(self)
-        await self._events.aclose()
+            async with self._service.generation(self._command) as self._events:
+                started = await anext(self._events)
+                assert isinstance(started, Started)
+                for index, group in itertools.groupby(started.samples, lambda sample: sample.prompt_index):
+                    self._add_outputs(index, list(group))
+                yield self
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error).replace("prompts[", f"{self._field}[")) from None
+        finally:
+            self._service.runs.discard(self)
 
     def _add_outputs(self, index: int, samples: list[Sample]) -> None:
         text, given, (keep_special, keep_stop) = self._service.text, self._command.params, self._styles[index]

@@ -1,12 +1,14 @@
-"""Who may call: holders of the API key or, without one, programs on this host but not pages in its browser."""
+"""Who may call: holders of a key or, without one, programs on this host but not other sites' pages in its browser."""
 
 import hmac
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from rollout.protocol.errors import Unauthorized
 from rollout.protocol.post import is_loopback
+from rollout.server.routes import Access
 
 # A page can post these to another site without asking it first.
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "text/plain")
@@ -19,14 +21,30 @@ def _names_loopback(host_header: str) -> bool:
         return False
 
 
-def check_caller(request: web.Request, api_key: str | None) -> None:
-    if api_key:
-        offered = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.path != "/health" and not hmac.compare_digest(offered, f"Bearer {api_key}".encode()):
-            raise Unauthorized("This route needs the API key, sent as 'Authorization: Bearer KEY'")
-    elif "Origin" in request.headers or request.headers.get("Sec-Fetch-Site", "none") != "none":
-        raise web.HTTPForbidden(text="Requests from web pages are refused")
-    elif not _names_loopback(request.headers.get("Host", "localhost")):  # a page's own name, rebound to loopback
-        raise web.HTTPForbidden(text="Without an API key, the Host header must be localhost or a loopback address")
-    if request.content_type in _FORM_TYPES:
-        raise web.HTTPUnsupportedMediaType(text="Content-Type must be application/json or application/msgpack")
+def _offers(request: web.Request, key: str | None) -> bool:
+    offered = request.headers.get("Authorization", "").encode(errors="replace")
+    return bool(key) and hmac.compare_digest(offered, f"Bearer {key}".encode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class Keys:
+    api: str | None = field(repr=False)
+    admin: str | None = field(default=None, repr=False)  # it opens every route
+
+    def check(self, request: web.Request, access: Access) -> None:
+        sites = ("none", "same-origin") if access == "page" else ("none",)
+        if not self.api:
+            if "Origin" in request.headers or request.headers.get("Sec-Fetch-Site", "none") not in sites:
+                raise web.HTTPForbidden(text="Requests from web pages are refused")
+            if not _names_loopback(request.headers.get("Host", "localhost")):  # a page's own name, rebound to loopback
+                raise web.HTTPForbidden(
+                    text="Without an API key, the Host header must be localhost or a loopback address"
+                )
+        name, key = ("admin", self.admin) if access == "admin" and self.admin else ("API", self.api)
+        if key and access != "open" and not (_offers(request, key) or _offers(request, self.admin)):
+            raise Unauthorized(f"This request needs the {name} key, sent as 'Authorization: Bearer KEY'")
+        if request.content_type in _FORM_TYPES:
+            raise web.HTTPUnsupportedMediaType(text="Content-Type must be application/json or application/msgpack")
+
+
+KEYS = web.AppKey("keys", Keys)

@@ -4,14 +4,24 @@ import contextlib
 from functools import partial
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
-from rollout.api.assembly import Assembly
-from rollout.protocol.commands import CALLS, Command, Generate, GetStatus
+from rollout.api.assembly import Assembly, deltas_of
+from rollout.protocol.commands import CALLS, Abort, Command, Generate, GetSchema, GetStatus, Prepare
 from rollout.protocol.errors import EngineUnavailable, Failure, RolloutError
-from rollout.protocol.results import SyncReport
+from rollout.protocol.results import Sample, SyncReport
 from rollout.protocol.wire import JSON, MSGPACK, Failed, Finished, Format
+from rollout.server.gate import STOPPING
+from rollout.server.guard import KEYS
+from rollout.server.routes import Route
 from rollout.server.service import SERVICE, Service, service_of
+
+_FOR_ALL = (Abort, GetStatus, GetSchema, Prepare)  # the other calls need the admin key, if there is one
+
+
+class Samples(msgspec.Struct):
+    samples: list[Sample]
 
 
 def _request_format(request: web.Request) -> Format:
@@ -35,16 +45,19 @@ async def _receive(request: web.Request, kind: type[Command]) -> tuple[Service, 
 
 
 async def health(request: web.Request) -> web.Response:
-    starting = request.app[SERVICE]
-    if not starting.done():
+    if not request.app[SERVICE].done():
         raise EngineUnavailable("The engine is starting")
-    if starting.exception() or starting.result().engine.ended.done():
+    if (engine := (await service_of(request)).engine).stopping or engine.ended.done():
         raise EngineUnavailable("The engine has stopped")
     return _reply(request, {})
 
 
 async def call(kind: type[Command], request: web.Request) -> web.Response:
     service, command = await _receive(request, kind)
+    if isinstance(command, Prepare):
+        service.seed(command.generate)
+    if command == Abort():  # everyone's samples
+        request.app[KEYS].check(request, "admin")
     if isinstance(result := await service.engine.call(command), SyncReport):
         service.updates.labels.forget(result.version)
     return _reply(request, result)
@@ -52,12 +65,12 @@ async def call(kind: type[Command], request: web.Request) -> web.Response:
 
 async def generate(request: web.Request) -> web.StreamResponse:
     service, command = await _receive(request, Generate)
-    async with contextlib.aclosing(service.generate(command)) as events:
+    async with service.generation(command) as events:
         if not command.stream:
             assembly = Assembly()
             async for event in events:
                 assembly.add(event)
-            return _reply(request, {"samples": assembly.samples})
+            return _reply(request, Samples(assembly.samples))
 
         started, format = await anext(events), _reply_format(request)  # a refusal still gets its own status
         response = web.StreamResponse(headers={"Content-Type": format.stream_type})
@@ -67,6 +80,9 @@ async def generate(request: web.Request) -> web.StreamResponse:
             last: Finished | Failed = Finished()
             try:
                 async for event in events:
+                    for delta in deltas_of(event) if service.engine.stopping else ():
+                        if delta.finish_reason == "abort":  # so that a client with other replicas goes on there
+                            delta.error = STOPPING
                     await response.write(format.frame(format.encode(event)))
             except RolloutError as error:
                 last = Failed(Failure.of(error))
@@ -79,7 +95,8 @@ def refusal(request: web.Request, failure: Failure, status: int) -> web.Response
 
 
 ROUTES = [
-    web.get("/health", health),
-    web.get(GetStatus.route, partial(call, GetStatus)),
-    *(web.post(kind.route, partial(call, kind)) for kind in CALLS),
+    Route("GET", "/health", health, "open"),
+    Route("GET", GetStatus.route, partial(call, GetStatus), "api", reply=GetStatus.reply),
+    Route("POST", Generate.route, generate, "api", Generate, Samples),
+    *(Route("POST", c.route, partial(call, c), "api" if c in _FOR_ALL else "admin", c, c.reply) for c in CALLS),
 ]

@@ -18,6 +18,7 @@ from rollout.protocol.errors import Failure, InvalidRequest
 from rollout.protocol.params import MAX_TOP_LOGPROBS
 from rollout.protocol.results import Completion
 from rollout.server.dialect import Knobs, Prompts, Run, generate_command, is_batch, receive, reply, send_events
+from rollout.server.routes import Route
 from rollout.server.service import Service, service_of
 
 Limit = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)] | None
@@ -201,7 +202,7 @@ async def _answer(
     params = body.params(seed=body.seed, **settings)
     id = body.request_id or f"{prefix}-{secrets.token_hex(16)}"
     styles = [(not body.skip_special_tokens, body.include_stop_str_in_output)] * len(prompts)
-    async with Run(service, generate_command(prompts, params, id, body.stream), field, styles) as run:
+    async with Run(service, generate_command(prompts, params, id, body.stream), field, styles).started() as run:
         run.refuse_long_prompts()
         answer = _Answer(service, body, run, id)
         if body.stream:
@@ -235,8 +236,7 @@ async def _models(request: web.Request) -> web.Response:
 
 
 ROUTES = [
-    web.post("/v1/completions", _complete),
-    web.post("/v1/chat/completions", _chat),
-    web.get("/v1/models", _models),
-    web.get("/v1/models/{name:.+}", _models),
+    Route("POST", "/v1/completions", _complete, "api", CompletionBody),
+    Route("POST", "/v1/chat/completions", _chat, "api", ChatBody),
+    *(Route("GET", path, _models, "api") for path in ("/v1/models", "/v1/models/{name:.+}")),
 ]

@@ -14,9 +14,9 @@ import uvloop
 from rollout.engine.processes import how_it_ended, start_module
 from rollout.protocol.errors import Failure, RolloutError, StartupError
 from rollout.protocol.options import EngineOptions
+from rollout.protocol.wire import API_KEY_VARIABLE
+from rollout.server.guard import Keys
 from rollout.server.run import listen, serve, url_of
-
-_KEY_VARIABLE = "ROLLOUT_API_KEY"
 
 
 class _Settings(msgspec.Struct):
@@ -33,7 +33,7 @@ class PrivateServer:
         with theirs, listen("127.0.0.1", 0, self.api_key) as listener:
             self.url, fds = url_of(listener), (listener.fileno(), theirs.fileno())
             settings = msgspec.json.encode(_Settings(options, os.getpid(), *fds))
-            self._process = start_module(__name__, settings, fds, **{_KEY_VARIABLE: self.api_key})
+            self._process = start_module(__name__, settings, fds, **{API_KEY_VARIABLE: self.api_key})
 
     async def wait_until_ready(self) -> None:
         reader, writer = await asyncio.open_connection(sock=self._outcome)
@@ -68,8 +68,9 @@ async def _serve_parent(settings: _Settings) -> None:
             os.write(settings.outcome_fd, msgspec.json.encode(failure) + b"\n")
 
     watch_parent()
+    keys = Keys(os.environ.pop(API_KEY_VARIABLE))
     try:
-        await serve(settings.options, socket.socket(fileno=settings.listener_fd), os.environ.pop(_KEY_VARIABLE), report)
+        await serve(settings.options, socket.socket(fileno=settings.listener_fd), keys, report)
     except RolloutError as error:
         report(Failure.of(error))
         sys.exit(f"rollout: {error}")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from rollout.engine.processes import WHOLE_HOST, HostShare
 from rollout.protocol.errors import StartupError
@@ -15,6 +16,8 @@ from rollout.protocol.options import EngineOptions
 from rollout.protocol.post import is_loopback, with_port
 from rollout.protocol.wire import allow_many_connections
 from rollout.server.app import make_app
+from rollout.server.guard import Keys
+from rollout.server.monitor import Monitor
 from rollout.server.service import Launch, Service
 
 log = logging.getLogger("rollout")
@@ -50,18 +53,26 @@ async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
         log.info("Stopping")
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp would log a malformed request with a traceback, and with its bytes, which may hold a key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
 async def serve(
     options: EngineOptions,
     listener: socket.socket,
-    api_key: str | None,
+    keys: Keys,
     on_ready: Callable[[], None],
     share: HostShare = WHOLE_HOST,
     launch: Launch | None = None,
 ) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine cannot start, or dies."""
     allow_many_connections()
-    starting = asyncio.create_task(Service.start(options, share, launch or Launch()))
-    runner = web.AppRunner(make_app(starting, api_key), handler_cancellation=True, access_log=None, shutdown_timeout=2)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    monitor = Monitor()
+    starting = asyncio.create_task(Service.start(options, share, launch or Launch(), monitor))
+    app = make_app(starting, monitor, keys, options.timeout)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
 
     async def live() -> None:
         await runner.setup()
@@ -78,5 +89,5 @@ async def serve(
         starting.cancel()
         (service,) = await asyncio.gather(starting, return_exceptions=True)
         if not isinstance(service, BaseException):
-            await service.engine.close()  # first, so that open requests are answered with an error
+            await service.engine.close()  # first, so that open requests are answered
         await runner.cleanup()

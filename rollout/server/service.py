@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -10,12 +11,16 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from rollout.engine.processes import HostShare
-from rollout.engine.start import Running, start_with_text
+from rollout.engine.start import start_with_text
 from rollout.engine.text import Text
 from rollout.protocol.commands import Generate, GetSchema, GetStatus, Progress, Schema, Started
+from rollout.protocol.errors import EngineUnavailable
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.params import SamplingParams
 from rollout.protocol.results import Status
+from rollout.protocol.wire import MAX_QUEUE
+from rollout.server.gate import STOPPING, Gate
+from rollout.server.monitor import Monitor
 from rollout.server.updates import Labels, Updates
 
 if TYPE_CHECKING:
@@ -28,12 +33,13 @@ class Launch(msgspec.Struct):
     served_model_name: str | None = None
     weight_version: str = "default"
     random_seed: int | None = None
+    max_queue: int = MAX_QUEUE
     reported: dict[str, Any] = {}  # for /server_info
 
 
 class Service:
     def __init__(
-        self, engine: Running, text: Text | None, info: Status, schema: Schema, options: EngineOptions, launch: Launch
+        self, engine: Gate, text: Text | None, info: Status, schema: Schema, options: EngineOptions, launch: Launch
     ) -> None:
         self.engine, self.text, self.info, self.options, self.launch = engine, text, info, options, launch
         self.name, self.schema = launch.served_model_name or options.model, schema
@@ -43,18 +49,23 @@ class Service:
         self._seeds = None if launch.random_seed is None else random.Random(launch.random_seed)
 
     @classmethod
-    async def start(cls, options: EngineOptions, share: HostShare, launch: Launch) -> "Service":
-        engine, text = await start_with_text(options, share)
+    async def start(cls, options: EngineOptions, share: HostShare, launch: Launch, monitor: Monitor) -> "Service":
+        running, text = await start_with_text(options, share, monitor)
+        engine = Gate(running, monitor, launch.max_queue)
         try:
-            return cls(engine, text, await engine.call(GetStatus()), await engine.call(GetSchema()), options, launch)
+            monitor.status = info = await engine.call(GetStatus())
+            return cls(engine, text, info, await engine.call(GetSchema()), options, launch)
         except BaseException:
             await engine.close()
             raise
 
-    def generate(self, command: Generate) -> AsyncGenerator[Started | Progress]:
+    def generation(self, command: Generate) -> AbstractAsyncContextManager[AsyncGenerator[Started | Progress]]:
+        self.seed(command)
+        return self.engine.generation(command)
+
+    def seed(self, command: Generate) -> None:
         given = command.params
         command.params = list(map(self._seeded, given)) if isinstance(given, list) else self._seeded(given)
-        return self.engine.generate(command)
 
     def _seeded(self, params: SamplingParams) -> SamplingParams:
         return replace(params, seed=self._seeds.getrandbits(63)) if self._seeds and params.seed is None else params
@@ -65,4 +76,8 @@ SERVICE = web.AppKey("service", asyncio.Task[Service])
 
 async def service_of(request: web.Request) -> Service:
     """Waits for the engine if it is still starting."""
-    return await asyncio.shield(request.app[SERVICE])
+    if not (starting := request.app[SERVICE]).done():
+        await asyncio.wait([starting])
+    if starting.cancelled():
+        raise EngineUnavailable(STOPPING)
+    return starting.result()

@@ -14,6 +14,7 @@ from rollout.protocol.errors import Failure, InvalidRequest
 from rollout.protocol.results import Status
 from rollout.server import native
 from rollout.server.dialect import Body, receive, reply
+from rollout.server.routes import Route
 from rollout.server.service import Service, service_of
 
 
@@ -22,11 +23,11 @@ class Empty(Body):
     neutral: ClassVar[dict[str, Any]] = {"selector": "all"}
 
 
-class Group(Body):
+class GroupName(Body):
     group_name: str = "weight_update_group"
 
 
-class NewGroup(Group, kw_only=True):
+class NewGroup(GroupName, kw_only=True):
     master_address: str
     master_port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     rank_offset: Annotated[int, msgspec.Meta(ge=1, le=65535)]
@@ -51,7 +52,7 @@ class Bucket(Update, kw_only=True):
 class Folder(Update, kw_only=True):
     neutral: ClassVar[dict[str, Any]] = {"is_async": False, "keep_pause": False}
     idle: ClassVar[set[str]] = {"torch_empty_cache", "recapture_cuda_graph", "token_step"}
-    model_path: str
+    model_path: commands.Folder
     load_format: Literal["auto", "safetensors"] = "auto"
 
 
@@ -95,7 +96,7 @@ async def _join(service: Service, body: NewGroup) -> Any:
     return _done("Joined the group")
 
 
-async def _leave(service: Service, body: Group) -> Any:
+async def _leave(service: Service, body: GroupName) -> Any:
     await service.engine.call(commands.LeaveGroup(name=body.group_name))
     return _done("Left the group")
 
@@ -221,31 +222,35 @@ async def _report(describe: Callable[[Service, Status], Any], request: web.Reque
     return reply(describe(service, await service.updates.status()))
 
 
-CONTROLS: dict[str, Callable[[web.Request], Awaitable[web.Response]]] = {
-    "/init_weights_update_group": partial(_control, NewGroup, _join),
-    "/destroy_weights_update_group": partial(_control, Group, _leave),
-    "/begin_weight_update": partial(_control, Empty, _begin),
-    "/end_weight_update": partial(_control, Empty, _end),
-    "/update_weights_from_distributed": partial(_control, Bucket, _from_distributed),
-    "/update_weights_from_disk": partial(_control, Folder, _from_disk),
-    "/update_weights_from_tensor": _refuse_pickles,
-    "/update_weights_from_ipc": _refuse_pickles,
-    "/update_weight_version": partial(_control, NewName, _rename),
-    "/pause_generation": partial(_control, Pausing, _pause),
-    "/continue_generation": partial(_control, Empty, _continue),
-    "/release_memory_occupation": partial(_control, Memory, _release),
-    "/resume_memory_occupation": partial(_control, Memory, _resume),
-    "/abort_request": partial(_control, Aborting, _abort),
+_CONTROLS: dict[str, tuple[type[Body], Callable[[Service, Any], Awaitable[Any]]]] = {
+    "/init_weights_update_group": (NewGroup, _join),
+    "/destroy_weights_update_group": (GroupName, _leave),
+    "/begin_weight_update": (Empty, _begin),
+    "/end_weight_update": (Empty, _end),
+    "/update_weights_from_distributed": (Bucket, _from_distributed),
+    "/update_weights_from_disk": (Folder, _from_disk),
+    "/update_weight_version": (NewName, _rename),
+    "/pause_generation": (Pausing, _pause),
+    "/continue_generation": (Empty, _continue),
+    "/release_memory_occupation": (Memory, _release),
+    "/resume_memory_occupation": (Memory, _resume),
+    "/abort_request": (Aborting, _abort),
 }
+_PICKLED = ("/update_weights_from_tensor", "/update_weights_from_ipc")
 _REPORTS: dict[str, Callable[[Service, Status], Any]] = {
     **dict.fromkeys(("/model_info", "/get_model_info", "/weight_version", "/get_weight_version"), _model_info),
     **dict.fromkeys(("/server_info", "/get_server_info"), _server_info),
     "/get_load": _load,
     "/v1/loads": lambda service, status: {"loads": _load(service, status)},
 }
+_CONTROL_ROUTES = [
+    *(Route("POST", path, partial(_control, kind, act), "admin", kind) for path, (kind, act) in _CONTROLS.items()),
+    *(Route("POST", path, _refuse_pickles, "admin") for path in _PICKLED),
+]
+CONTROLS = [route.path for route in _CONTROL_ROUTES]
 ROUTES = [
-    *(web.post(path, handler) for path, handler in CONTROLS.items()),
-    *(web.get(path, partial(_report, describe)) for path, describe in _REPORTS.items()),
-    *(web.get(path, native.health) for path in ("/health_generate", "/ready")),
-    web.get("/flush_cache", flush_cache),
+    *_CONTROL_ROUTES,
+    *(Route("GET", path, partial(_report, describe), "api") for path, describe in _REPORTS.items()),
+    *(Route("GET", path, native.health, "api") for path in ("/health_generate", "/ready")),
+    Route("GET", "/flush_cache", flush_cache, "admin", reply=str),
 ]

@@ -19,6 +19,7 @@ from rollout.protocol.params import MAX_TOP_LOGPROBS, SamplingParams
 from rollout.protocol.results import RoutedExperts, Sample
 from rollout.protocol.wire import JSON, Failed
 from rollout.server.dialect import Body, Knobs, Output, Run, generate_command, is_batch, receive, reply, send_events
+from rollout.server.routes import Route
 from rollout.server.service import Service
 
 
@@ -56,6 +57,10 @@ class GenerateBody(Body):
     return_text_in_logprobs: bool = False
     return_sampling_mask: bool = False
     return_routed_experts: bool = False
+
+    @classmethod
+    def bodies(cls) -> list[type[Body]]:
+        return [cls, Sampling]
 
     @classmethod
     def honoured(cls, fields: Any) -> Any:
@@ -194,7 +199,8 @@ async def generate(request: web.Request) -> web.StreamResponse:
         async for delta in run.deltas():
             yield await _result(service, body, run, delta.index) | ({"index": delta.index} if is_list else {})
 
-    async with Run(service, command, field, [(not one.skip_special_tokens, one.no_stop_trim) for one in each]) as run:
+    styles = [(not one.skip_special_tokens, one.no_stop_trim) for one in each]
+    async with Run(service, command, field, styles).started() as run:
         is_list = is_batch(given) or len(run.outputs) > 1
         if not is_batch(given):
             run.refuse_long_prompts()
@@ -203,3 +209,6 @@ async def generate(request: web.Request) -> web.StreamResponse:
         await run.finish()
         results = [await _result(service, body, run, index) for index in range(len(run.outputs))]
         return reply(results if is_list else results[0])
+
+
+ROUTES = [Route("POST", "/generate", generate, "api", GenerateBody)]

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rollout.protocol import commands
-from rollout.protocol.channel import Channel
 from rollout.protocol.commands import Announced, InFlight, Schema
 from rollout.protocol.errors import InvalidState, RolloutError, SyncError, some_of
 from rollout.protocol.results import Status
+from rollout.server.gate import Gate
 
 _LEASE_SHARE = 0.9  # we drop a silent update before the engine does, so that the next bucket finds an open sync
 
@@ -63,7 +63,7 @@ class _Update:
 class Updates:
     """Buckets are held in one sync while the trainer shows that more may come. docs/sglang.md has the rules."""
 
-    def __init__(self, engine: Channel, schema: Schema, labels: Labels, timeout: float) -> None:
+    def __init__(self, engine: Gate, schema: Schema, labels: Labels, timeout: float) -> None:
         self.labels, self.keep_kv = labels, False
         self._engine, self._schema, self._patience = engine, schema, _LEASE_SHARE * timeout
         self._update, self._bracketed = _Update(), False  # between begin and end
@@ -71,6 +71,7 @@ class Updates:
         self._lock, self._not_due = asyncio.Lock(), asyncio.Event()  # due: held, with no pause or end to wait for
         self._not_due.set()
         self._lease: asyncio.Task[None] | None = None
+        engine.ended.add_done_callback(lambda _: self._not_due.set())
 
     async def settled(self) -> None:
         """A request that follows an acknowledged bucket must not be served the weights from before it."""

@@ -111,4 +111,5 @@ class Leader:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_tokens_used=(scheduler.pool.size - scheduler.pool.available) * scheduler.limits.page_tokens,
+            kv_tokens_unshared=sum(len(s.pages) for s in scheduler.running.values()) * scheduler.limits.page_tokens,
         )

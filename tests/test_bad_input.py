@@ -1,0 +1,302 @@
+"""Bad input, made from the OpenAPI document and by hand, against a server whose memory is capped."""
+
+import base64
+import contextlib
+import gzip
+import json
+import re
+import resource
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import jsonschema
+import msgspec
+import psutil
+import pytest
+import requests
+from support import PROMPTS, SMOL, bits, saved, serving, tiny_model
+from transformers import AutoTokenizer
+
+from rollout import SamplingParams
+from rollout.server.app import DIALECTS
+from trainer_bridge import RolloutClient
+
+pytestmark = pytest.mark.slow
+
+SPARE_BYTES, SECONDS = 2 << 30, 20
+POSTS = sorted({route.path for routes in DIALECTS.values() for route in routes if route.method == "POST"})
+BAD = [None, True, -1, 0, 7, 0.5, -1e308, 1e308, 2**31, 2**63 - 1, 2**64, -(10**30), "", "x\0", "é" * 5000]
+BAD += [[], [[]], [None], {}, {"x": 1}, {"1": 2**70}]
+NOT_FINITE = [float("nan"), float("inf"), float("-inf")]
+HOSTS = {"host", "master_address"}  # never changed, so that the engine is only ever sent to our own socket
+NORM, Q = "model.norm.weight", "model.layers.0.self_attn.q_proj.weight"
+PIECE = {"name": NORM, "dtype": "float32", "shape": [48], "first_row": 0, "rows": 48, "offset": 0}
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    tokenizer, empty = AutoTokenizer.from_pretrained(SMOL), tmp_path_factory.mktemp("empty")
+    model = tiny_model("mixtral", vocab_size=len(tokenizer), num_local_experts=3)
+    folder = saved(tokenizer, saved(model, tmp_path_factory.mktemp("mixture")))
+    flags = ["--device", "cpu", "--max-model-len", 96, "--kv-cache-tokens", 4096, "--threads", 1, "--timeout", 8]
+    with (
+        serving(folder, *flags, cwd=empty) as server,
+        RolloutClient(server.url) as server.client,
+        requests.Session() as server.http,
+        socket.create_server(("127.0.0.1", 0)) as own,
+    ):
+        server.own_port, server.document = own.getsockname()[1], server.http.get(f"{server.url}/openapi.json").json()
+        server.client.update_weights(model, version=0)
+        server.client.generate(["warm"], SamplingParams(max_tokens=2, top_p=0.5, repetition_penalty=2))
+        for process in (front := psutil.Process(server.pid), *front.children()):
+            process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + SPARE_BYTES,) * 2)
+        yield server
+    assert "Traceback" not in "".join(server.log), "".join(server.log)
+
+
+@pytest.fixture(autouse=True)
+def bystander(target):
+    """Another user, who must get the same samples throughout."""
+    params, done = SamplingParams(n=2, max_tokens=4, seed=0), threading.Event()
+    expected = bits(target.client.generate(PROMPTS, params))
+
+    def keep_generating():
+        while True:
+            is_last = done.wait(0.05)
+            assert bits(target.client.generate(PROMPTS, params)) == expected
+            if is_last:
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        generating = pool.submit(keep_generating)
+        yield
+        done.set()
+        generating.result()
+
+
+def send(target, path, body, **headers):
+    data = body if isinstance(body, bytes) else json.dumps(body)
+    headers = {"Content-Type": "application/json", "Accept": "application/json"} | headers
+    return target.http.post(target.url + path, data, headers=headers, timeout=SECONDS)
+
+
+@contextlib.contextmanager
+def open_sync(target, **begin):
+    sync_id = send(target, "/sync/begin", {"partial": True} | begin).json()["sync_id"]
+    yield sync_id
+    send(target, "/sync/abort", {"sync_id": sync_id})
+
+
+def unfinished_sample(target):
+    params = {"max_tokens": 2, "top_logprobs": 1, "top_k": 2, "return_sampling_mask": True, "ignore_eos": True}
+    params["return_routed_experts"] = True
+    (sample,) = send(target, "/generate", {"prompts": [[5, 6]], "params": params}).json()["samples"]
+    return sample | {"finish_reason": "abort"}, params | {"max_tokens": 4}
+
+
+def good_bodies(target):
+    sample, params = unfinished_sample(target)
+    generate = {"prompts": [[5, 6]], "params": {"max_tokens": 2}}
+    resume = {"prompts": [{"samples": [sample]}], "params": params}
+    rendezvous = {"host": "127.0.0.1", "port": target.own_port, "backend": "gloo", "size": 2}
+    group = {"master_address": "127.0.0.1", "master_port": target.own_port, "rank_offset": 1, "world_size": 2}
+    sglang = {"sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
+    return {
+        "/generate": [generate, resume, sglang | {"input_ids": [5, 6]}, sglang | {"text": ["Hi"], "stream": True}],
+        "/prepare": [{"generate": resume}],
+        "/v1/completions": [{"prompt": [5, 6], "max_tokens": 2}],
+        "/v1/chat/completions": [{"messages": HELLO, "max_tokens": 2}],
+        "/sync/begin": [{"sync_id": "ID", "adapter": {Q: 2}}],
+        "/sync/connect": [{"sync_id": "ID", "rendezvous": rendezvous}],
+        "/sync/put": [{"sync_id": "ID", "pieces": [PIECE], "data": base64.b64encode(bytes(192)).decode()}],
+        "/sync/from_disk": [{"folder": "nowhere"}],
+        **{f"/sync/{name}": [{"sync_id": "ID"}] for name in ("hold", "commit", "abort")},
+        "/init_weights_update_group": [group | {"backend": "gloo"}],
+        "/update_weights_from_distributed": [{"names": [NORM], "dtypes": ["float32"], "shapes": [[48]]}],
+        "/update_weights_from_disk": [{"model_path": "nowhere"}],
+        "/update_weight_version": [{"new_version": "a"}],
+    }
+
+
+def spoilt(document, schema, good, bad, path=()):
+    """`good` with one bad value, in turn at every place that the schema has. Each comes with the names above it."""
+    if "$ref" in schema:
+        schema = document["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
+    for option in schema.get("anyOf", ()):
+        yield from spoilt(document, option, good, bad, path)
+    if schema.get("type") == "array" and (good is None or isinstance(good, list)):
+        first, *rest = good or [None]
+        yield from ((path, [value, *rest]) for value in bad)
+        inner = spoilt(document, schema.get("items") or {}, first, bad, path)
+        yield from ((names, [value, *rest]) for names, value in inner)
+    if schema.get("type") == "object" and (good is None or isinstance(good, dict)):
+        good, fields = good or {}, schema.get("properties") or {key: {} for key in good or ["x"]}
+        if good.keys() <= fields.keys() and {*schema.get("required", ())} <= good.keys():
+            for name in sorted(fields.keys() - HOSTS):
+                yield from (((*path, name), good | {name: value}) for value in bad)
+                inner = spoilt(document, fields[name], good.get(name), bad, (*path, name))
+                yield from ((names, good | {name: value}) for names, value in inner)
+            for name in schema.get("required", ()):
+                yield (*path, name), {key: value for key, value in good.items() if key != name}
+
+
+def problem_with(response, names, must_refuse):
+    if response.status_code >= 500 or (must_refuse and response.ok):
+        return f"{response.status_code} {response.text[:200]}"
+    if response.status_code == 400 and must_refuse and not any(name in response.text for name in names):
+        return f"names no field: {response.text[:200]}"
+    return None
+
+
+@pytest.mark.parametrize("path", POSTS)
+def test_every_field_of_every_route_refuses_what_the_document_does_not_allow(target, path):
+    content = target.document["paths"][path]["post"].get("requestBody", {}).get("content", {})
+    if not content:
+        assert "pickles" in send(target, path, {}).json()["message"]
+        return
+    schema, problems = content["application/json"]["schema"], []
+    validator = jsonschema.Draft202012Validator(schema | {"components": target.document["components"]})
+    # A body that the document allows is sent too, unless it would rightly disturb the bystander or wait for a peer.
+    is_harmless = re.search("generate$|prepare|completions|begin$|put|commit|from_disk|distributed", path)
+    for good in good_bodies(target).get(path, [{}]):
+        assert validator.is_valid(good)
+        for names, body in spoilt(target.document, schema, good, BAD):
+            is_left_out = "null" in json.dumps(body) and (
+                "application/msgpack" not in content or "sampling_params" in good
+            )
+            must_refuse = not validator.is_valid(body) and not is_left_out
+            asks_for_newer_weights = names[-1] == "least_epoch" or body.get("abort_all_requests") is True
+            if must_refuse or (is_harmless and not asks_for_newer_weights):
+                with open_sync(target) if path in ("/sync/put", "/sync/commit") else contextlib.nullcontext() as id:
+                    id = id or f"begun-{len(problems)}-{hash(json.dumps(body))}"
+                    response = send(target, path, body | {"sync_id": id} if body.get("sync_id") == "ID" else body)
+                if path == "/sync/begin" and response.ok:
+                    send(target, "/sync/abort", {"sync_id": response.json()["sync_id"]})
+                if problem := problem_with(response, names, must_refuse):
+                    problems.append(f"{'.'.join(names)} in {json.dumps(body)[:300]}: {problem}")
+    assert not problems, "\n".join(problems)
+
+
+def test_numbers_that_are_not_finite_are_refused_in_both_formats(target):
+    for path, bodies in good_bodies(target).items():
+        content = target.document["paths"][path]["post"]["requestBody"]["content"]
+        for names, body in spoilt(target.document, content["application/json"]["schema"], bodies[0], NOT_FINITE):
+            assert send(target, path, body).status_code == 400, body
+            if "application/msgpack" in content and not {"samples", "x", "data"} & {*names} and "data" not in body:
+                response = send(target, path, msgspec.msgpack.encode(body), **{"Content-Type": "application/msgpack"})
+                assert not problem_with(response, names, must_refuse=True), body
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+GENERATORS = {
+    "native": ("/generate", "prompts", lambda prompt, **params: {"prompts": [prompt], "params": params}),
+    "sglang": ("/generate", "input_ids", lambda prompt, **params: {"input_ids": prompt, "sampling_params": params}),
+    "openai": ("/v1/completions", "prompt", lambda prompt, **params: {"prompt": prompt, **params}),
+}
+
+
+@pytest.mark.parametrize(("path", "field", "body"), GENERATORS.values(), ids=GENERATORS)
+def test_prompts_and_limits(target, path, field, body):
+    cases = [(body(prompt), field) for prompt in ([], [-1], [49152], [2**64], [5, True], [5, 1.5], [5, "a"])]
+    limits = {"n": [0, 4097], "stop": [["a"] * 65, "a" * 1025, [""]], "stop_token_ids": [[49152], [5] * (2**18 + 1)]}
+    limits |= {"temperature": [-1, 1e7], "top_p": [0, 2], "min_p": [2], "top_k": [-2], "repetition_penalty": [0]}
+    cases += [(body([5], **{name: value}), name) for name, values in limits.items() for value in values]
+    for sent, name in cases:
+        response = send(target, path, sent)
+        assert response.status_code == 400 and re.search(rf"\b{name}\b", response.text), (name, response.text)
+
+
+def test_a_call_for_too_many_samples_is_refused(target):
+    response = send(target, "/generate", {"prompts": [[5]] * 100_000, "params": {"n": 4096}})
+    assert response.status_code == 400 and "1000000 samples" in response.text
+
+
+def test_nesting_has_a_limit(target):
+    for depth in (63, 500, 900):
+        deep = [HELLO[0] | {"more": nested(depth)}]
+        for path, body in (
+            ("/generate", {"prompts": [deep, deep]}),
+            ("/v1/chat/completions", {"messages": deep}),
+            ("/v1/chat/completions", {"messages": HELLO, "tools": deep}),
+        ):
+            response = send(target, path, body)
+            assert response.status_code == 400 and "nested" in response.text, response.text
+    assert send(target, "/generate", {"prompts": [[HELLO[0] | {"more": nested(62)}]], "params": {"max_tokens": 1}}).ok
+    for path in POSTS:
+        assert send(target, path, b'{"prompts": [[{"a":' + b"[" * 200_000).status_code == 400
+
+
+def test_a_huge_text_is_not_tokenised_whole(target):
+    text = "one two three " * 4_000_000
+    (sample,) = send(target, "/generate", {"prompts": [text]}).json()["samples"]
+    assert sample["finish_reason"] == "error" and "max_model_len" in sample["error"]
+    response = send(target, "/v1/chat/completions", {"messages": [{"role": "user", "content": text}]})
+    assert response.status_code == 400 and "messages" in response.text
+    assert len(send(target, "/generate", {"prompts": [[5]], text: 1}).text) < 5000
+
+
+@pytest.mark.parametrize(
+    "change", [{"layers": 0}, {"layers": 3}, {"chosen": -2}, {"chosen": 0, "data": ""}, {"data": "AA=="}]
+)
+def test_routes_that_do_not_fit_a_resumed_sample_are_refused(target, change):
+    sample, params = unfinished_sample(target)
+    assert send(target, "/generate", {"prompts": [{"samples": [sample]}], "params": params}).ok
+    sample["routed_experts"] |= change
+    response = send(target, "/generate", {"prompts": [{"samples": [sample]}], "params": params})
+    assert response.status_code == 400 and "routed_experts" in response.text
+
+
+def test_malformed_buckets_are_refused_by_name(target):
+    factor = PIECE | {"name": f"{Q}.lora_A", "shape": [2, 48], "rows": 2}
+    cases = [({}, [PIECE, PIECE], 192), ({}, [PIECE], 191), ({}, [factor], 384), ({Q: 3}, [factor], 384)]
+    cases += [({Q: 2}, [factor], 383), ({}, [PIECE | {"shape": [2**62] * 40}], 192)]
+    cases += [({}, [PIECE | {name: 2**63 - 1}], 192) for name in ("first_row", "rows", "offset")]
+    cases += [({}, [PIECE | {"dtype": dtype}], 192) for dtype in ("", "load", "complex64", "float64")]
+    for adapter, pieces, size in cases:
+        with open_sync(target, adapter=adapter) as sync_id:
+            data = base64.b64encode(bytes(size)).decode()
+            response = send(target, "/sync/put", {"sync_id": sync_id, "pieces": pieces, "data": data})
+            assert response.status_code == 422 and pieces[0]["name"] in response.text, (pieces, response.text)
+            assert send(target, "/sync/commit", {"sync_id": sync_id}).status_code == 422
+
+
+def test_a_group_that_cannot_be_formed_is_refused(target):
+    good = good_bodies(target)["/sync/connect"][0]["rendezvous"]
+    for change, name in (({"first_rank": 2}, "size"), ({"backend": "nccl"}, "NCCL")):
+        with open_sync(target) as sync_id:
+            response = send(target, "/sync/connect", {"sync_id": sync_id, "rendezvous": good | change})
+        assert 400 <= response.status_code < 500 and name in response.text, response.text
+
+
+def raw(target, request):
+    address = urlsplit(target.url)
+    with socket.create_connection((address.hostname, address.port), timeout=SECONDS) as connection:
+        connection.sendall(request)
+        return int(connection.recv(4096).split()[1])
+
+
+def test_broken_bodies_on_every_route(target):
+    good = good_bodies(target)
+    for path in POSTS:
+        whole = json.dumps(good.get(path, [{}])[0]).encode()
+        for body in (*(whole[:cut] for cut in range(1, len(whole), 7)), b"\xff\xfe", b'"\\ud800"', b"null", b"7"):
+            assert send(target, path, body).status_code == 400, (path, body)
+        assert send(target, path, b"not gzip", **{"Content-Encoding": "gzip"}).status_code == 400
+        target.http.close()  # the server has closed that connection
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n".encode()
+        assert raw(target, head + b"Content-Length: 300000000\r\n\r\n") == 413
+        assert raw(target, head + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n") == 400
+    assert raw(target, head + b"Content-Length: 10\r\n\r\n{") == 408
+    assert raw(target, b"GET /v1/models/%ff%00 HTTP/1.1\r\nHost: localhost\r\n\r\n") == 404
+    assert raw(target, b"GET /\xff HTTP/1.1\r\nHost: localhost\r\n\r\n") in (400, 404)
+    bomb = gzip.compress(bytes(300 << 20), 1)
+    assert send(target, "/generate", bomb, **{"Content-Encoding": "gzip"}).status_code == 413
+    target.http.close()
+    announces_much = b"\x81\xa7prompts\xdd\xff\xff\xff\xff"
+    assert send(target, "/generate", announces_much, **{"Content-Type": "application/msgpack"}).status_code == 400
