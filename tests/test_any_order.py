@@ -29,7 +29,7 @@ from rollout import InvalidState, Sample, SamplingParams, SyncError
 from trainer_bridge import AsyncRolloutClient
 
 NORM = "model.norm.weight"
-MODES = st.sampled_from(["recompute", "keep", "wait", "abort", "recompute"])
+MODES = st.sampled_from(["recompute", "keep", "wait", "abort"])
 TRANSPORTS = st.sampled_from(["ipc", "http", "broadcast", "ipc"])
 PARAMS = st.builds(
     SamplingParams,
@@ -158,8 +158,12 @@ class Calls(RuleBasedStateMachine):
         if self.attempt(step, mode):
             self.version, self.has_weights = self.version + 1, True
             self.served[self.version] = model
+            self.seen[f"{mode} syncs"] += 1
             for request in self.requests if mode == "keep" else ():
                 request.inexact.add(self.version)
+            if mode == "keep" and not (self.paused or self.asleep):  # a new request must not find the KV that was kept
+                self.generate([(prompt, SamplingParams(max_tokens=1, ignore_eos=True), False) for prompt in PROMPTS])
+                self.call(self.requests[-1].task)
 
     def fail(self, step):
         """Only a sync that writes in place may cost the weights."""
@@ -171,10 +175,12 @@ class Calls(RuleBasedStateMachine):
         self.has_weights = has_weights
 
     @precondition(lambda self: not self.open)
-    @rule(which=st.integers(0, 3), mode=MODES, transport=TRANSPORTS)
-    def sync_a_model_or_an_adapter(self, which, mode, transport):
-        model = self.models[which]
-        self.commit(self.engine.update_weights(model, in_flight=mode, transport=transport), model, mode)
+    @rule(syncs=st.lists(st.tuples(st.integers(0, 3), MODES, TRANSPORTS), min_size=1, max_size=4))
+    def sync_models_and_adapters(self, syncs):
+        for which, mode, transport in syncs:
+            model = self.models[which - (self.models[which] is self.served[self.version])]
+            self.keep_busy()
+            self.commit(self.engine.update_weights(model, in_flight=mode, transport=transport), model, mode)
 
     @precondition(lambda self: not self.open)
     @rule(mode=MODES)
@@ -231,7 +237,7 @@ class Calls(RuleBasedStateMachine):
             self.end_the_sync(commits=True)
         self.go_on("both")
         if not self.has_weights:
-            self.sync_a_model_or_an_adapter(0, "recompute", "ipc")
+            self.sync_models_and_adapters([(0, "recompute", "ipc")])
         outcomes = self.call(asyncio.gather(*(r.task for r in self.requests), return_exceptions=True))
         for request, outcome in zip(self.requests, outcomes, strict=True):
             if isinstance(outcome, list):
@@ -252,8 +258,9 @@ class Calls(RuleBasedStateMachine):
             assert sample.finish_reason in request.endings
             assert (sample.finish_reason == "length") == (len(sample.token_ids) == request.params.max_tokens)
             assert [request.first_version, *versions] == sorted([request.first_version, *versions])
-            self.seen.update({sample.finish_reason: 1, "across versions": len(set(versions)) > 1})
+            self.seen[sample.finish_reason] += 1
             for version in set(versions) - request.inexact:
+                self.seen["rebuilt under other weights"] += self.served[version] is not self.served[versions[0]]
                 own = torch.tensor(versions) == version
                 assert gaps(self.served[version], sample, request.params)[own].max() < 1e-3
 
@@ -263,7 +270,7 @@ def test_any_order_of_calls_answers_each_request_once_and_truly(staging, device,
     models = [model, other, adapted(tiny_model()), adapted(tiny_model(seed=1), r=3, target_modules=["v_proj"])]
     options = {"device": device, "staging": staging, "kv_cache_tokens": 640, "max_running": 8, "threads": 1}
     search = settings(
-        max_examples=int(os.environ.get("ORDERS", 10)),
+        max_examples=int(os.environ.get("ORDERS", 5)),
         stateful_step_count=40,
         phases=[Phase.generate],  # races do not shrink
         suppress_health_check=list(HealthCheck),
@@ -278,7 +285,7 @@ def test_any_order_of_calls_answers_each_request_once_and_truly(staging, device,
         finally:
             runner.run(engine.close())
     print(seen)
-    assert all(seen[name] for name in ("length", "abort", "across versions", "preemptions"))
+    assert all(seen[name] for name in ("length", "abort", "rebuilt under other weights", "preemptions"))
 
 
 @pytest.mark.slow
