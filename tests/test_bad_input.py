@@ -292,6 +292,9 @@ def test_broken_bodies_on_every_route(target):
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n".encode()
         assert raw(target, head + b"Content-Length: 300000000\r\n\r\n") == 413
         assert raw(target, head + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n") == 400
+    with socket.create_connection(("127.0.0.1", urlsplit(target.url).port)) as connection:  # it leaves no traceback
+        connection.sendall(head + b"Content-Length: 10\r\n\r\n{")
+        assert target.client.status()
     assert raw(target, head + b"Content-Length: 10\r\n\r\n{") == 408
     assert raw(target, b"GET /v1/models/%ff%00 HTTP/1.1\r\nHost: localhost\r\n\r\n") == 404
     assert raw(target, b"GET /\xff HTTP/1.1\r\nHost: localhost\r\n\r\n") in (400, 404)

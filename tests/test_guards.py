@@ -2,9 +2,11 @@
 
 import http.client
 import json
+import os
 import re
 import socket
 import stat
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,11 +17,13 @@ import requests
 from support import (
     LONG,
     PROMPTS,
+    ROLLOUT,
     assert_serves,
     bits,
     gaps,
     generating,
     ranks_under,
+    running,
     saved,
     serving,
     tiny_model,
@@ -225,6 +229,19 @@ def test_sigterm_ends_a_server_whose_rank_is_frozen(tiny_folder):
             server.terminate()
             assert server.wait(timeout=30) == 0 and not rank.is_running()
             future.result(20)
+
+
+@pytest.mark.slow
+def test_sigterm_ends_a_start_that_is_stuck_and_answers_who_waits_for_it(tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        os.mkfifo(saved(tiny_model(), tmp_path) / name)  # reading it never ends, as a download may not
+    with running(*ROLLOUT, "serve", tmp_path, "--port", 0, stderr=subprocess.PIPE) as server:
+        server.url = re.search(r"Starting at (\S+)", server.stderr.readline())[1]
+        connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=60)
+        connection.request("POST", "/generate", json.dumps({"prompts": PROMPTS}))
+        wait_until(lambda: ask(server, "GET", "/health").status_code == 503 and ranks_under(server.pid))
+        server.terminate()
+        assert connection.getresponse().status == 503 and server.wait(timeout=60) == 0
 
 
 @pytest.mark.slow

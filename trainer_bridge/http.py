@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
@@ -10,17 +9,22 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-from msgspec.structs import replace
 
-from rollout.api.assembly import deltas_of
 from rollout.protocol.channel import Channel
-from rollout.protocol.commands import Abort, Command, Generate, Group, Prepare, Progress, Started
+from rollout.protocol.commands import Abort, Command, Generate, Prepare, Progress, Started
 from rollout.protocol.errors import EngineUnavailable, InvalidRequest, QueueFull
-from rollout.protocol.results import SampleDelta
 from rollout.protocol.wire import LENGTH_BYTES, MSGPACK, RETRY_SECONDS, Event, Failed, Finished, allow_many_connections
 from rollout.replicas.pool import Pool
+from trainer_bridge.held import HeldCall
 
 _PROBES = 4  # this many unanswered health checks in a row fill the timeout
+
+
+async def _next_event(response: aiohttp.ClientResponse) -> Any:
+    length = int.from_bytes(await response.content.readexactly(LENGTH_BYTES), "big")
+    if isinstance(event := MSGPACK.decode(await response.content.readexactly(length), Event), Failed):
+        raise event.error.error()
+    return event
 
 
 class HttpChannel:
@@ -33,84 +37,42 @@ class HttpChannel:
         connector = aiohttp.TCPConnector(limit=0)
         self._http = aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout())
         self._deadlines: set[asyncio.Timeout] = set()
-        self._aborts: set[asyncio.Queue[Abort]] = set()  # one for each generation that waits for room
+        self._held: set[HeldCall] = set()
         self._watch = asyncio.create_task(self._watch_server())
 
     async def call(self, command: Command) -> Any:
         if isinstance(command, Abort):
-            for aborts in self._aborts:
-                aborts.put_nowait(command)
+            for held in self._held:
+                held.aborts.append(command)
         async with self._post(command) as response:
             return MSGPACK.decode(await response.read(), command.reply)
 
     async def generate(self, command: Generate) -> AsyncGenerator[Started | Progress]:
-        self._aborts.add(aborts := asyncio.Queue[Abort]())
+        """A call that finds the queue full has started, to its caller. It is sent again until there is room."""
+        self._held.add(held := HeldCall(command))
         try:
-            with contextlib.suppress(QueueFull):
-                async with contextlib.aclosing(self._events(command)) as events:
-                    async for event in events:
-                        self._aborts.discard(aborts)
-                        yield event
-                    return
-            async with contextlib.aclosing(self._when_there_is_room(command, aborts)) as events:
-                async for event in events:
-                    yield event
-        finally:
-            self._aborts.discard(aborts)
-
-    async def _when_there_is_room(
-        self, command: Generate, aborts: asyncio.Queue[Abort]
-    ) -> AsyncGenerator[Started | Progress]:
-        """To its caller it has started. Since the server does not hold it yet, aborts are answered here."""
-        started: Started = await self.call(Prepare(generate=command))
-        samples = [sample.copy() for sample in started.samples]
-        groups = {
-            id: list(each) for id, each in itertools.groupby(range(len(samples)), lambda i: samples[i].request_id)
-        }
-        yield started
-
-        def aborted() -> list[str]:
-            asked = [aborts.get_nowait().request_ids for _ in range(aborts.qsize())]
-            return list(groups.keys() & itertools.chain(*(groups if ids is None else ids for ids in asked)))
-
-        while groups:
-            await asyncio.sleep(RETRY_SECONDS)
-            if ended := [(index, samples[index]) for id in aborted() for index in groups.pop(id)]:
-                yield Progress(
-                    [SampleDelta(index=i, finish_reason=s.finish_reason or "abort", error=s.error) for i, s in ended]
-                )
-                continue
-            indices = [index for each in groups.values() for index in each]
-            again = replace(
-                command,
-                prompts=[Group([samples[i] for i in each]) for each in groups.values()],
-                request_ids=list(groups),
-            )
-            if isinstance(command.params, list):
-                again.params = [command.params[samples[each[0]].prompt_index] for each in groups.values()]
-            with contextlib.suppress(QueueFull):
-                async with contextlib.aclosing(self._events(again)) as events:
-                    await anext(events)
-                    self._aborts.discard(aborts)
-                    if late := aborted():  # they may have overtaken it on the way
-                        await self.call(Abort(request_ids=late))
-                    async for event in events:
-                        for delta in deltas_of(event):
-                            delta.index = indices[delta.index]
-                        yield event
-                    return
-
-    async def _events(self, command: Generate) -> AsyncGenerator[Started | Progress]:
-        async with self._post(command) as response:
             while True:
-                length = int.from_bytes(await response.content.readexactly(LENGTH_BYTES), "big")
-                event = MSGPACK.decode(await response.content.readexactly(length), Event)
-                if isinstance(event, Failed):
-                    raise event.error.error()
-                if isinstance(event, Finished):
-                    await response.read()
+                with contextlib.suppress(QueueFull):
+                    async with self._post(held.command) as response:
+                        started = await _next_event(response)
+                        self._held.remove(held)
+                        if not held.samples:
+                            yield started
+                        elif late := held.aborted():  # those aborts may have overtaken it on the way
+                            await self.call(Abort(request_ids=late))
+                        while not isinstance(event := await _next_event(response), Finished):
+                            yield held.renumbered(event) if held.samples else event
+                        await response.read()
+                        return
+                if not held.samples:
+                    yield held.prepared(await self.call(Prepare(generate=command)))
+                await asyncio.sleep(RETRY_SECONDS)
+                if deltas := held.drop_aborted():
+                    yield Progress(deltas)
+                if not held.command.prompts:
                     return
-                yield event
+        finally:
+            self._held.discard(held)
 
     async def close(self) -> None:
         self._watch.cancel()

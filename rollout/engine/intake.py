@@ -13,8 +13,6 @@ from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.params import RANGES, SamplingParams, checked_number, sample_seed
 from rollout.protocol.results import ModelInfo, Sample
 
-MAX_SAMPLES = 1_000_000  # in one call
-
 
 class Order(NamedTuple):
     """One prompt's samples. Only the first has the prompt, and only those without a `finish_reason` are to run."""
@@ -66,8 +64,6 @@ class Intake:
         for name, given in (("params", params), ("request_ids", ids)):
             if len(given) != count:
                 raise InvalidRequest(f"{name} has {len(given)} entries for {count} prompts")
-        if command.sample_count > MAX_SAMPLES:
-            raise InvalidRequest(f"One call may ask for at most {MAX_SAMPLES} samples (prompts × n)")
         for each in set(params):
             if each.stop:
                 self._require_text("stop")

@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from rollout.protocol.params import MAX_SIBLINGS, SamplingParams
+from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.params import MAX_SAMPLES, MAX_SIBLINGS, SamplingParams
 from rollout.protocol.results import Sample, SampleDelta, Status, SyncReport, Transport
 
 InFlight = Literal["recompute", "keep", "wait", "abort"]
@@ -46,6 +47,10 @@ class Generate(Command):
     stream: Literal["samples", "tokens"] | None = None
     refuse_if_asleep: bool = False
     least_epoch: Count = 0  # an engine with older weights refuses
+
+    def __post_init__(self) -> None:
+        if self.sample_count > MAX_SAMPLES:
+            raise InvalidRequest(f"One call may ask for at most {MAX_SAMPLES} samples (prompts × n)")
 
     @property
     def sample_count(self) -> int:

@@ -12,6 +12,7 @@ from msgspec.structs import force_setattr
 
 from rollout.protocol.errors import InvalidRequest
 
+MAX_SAMPLES = 1_000_000  # in one call
 MAX_SIBLINGS = 4096
 MAX_TOP_LOGPROBS = 256
 MAX_STOP_STRINGS = 64

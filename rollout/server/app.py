@@ -48,7 +48,7 @@ DIALECTS = {
     "monitoring": [*views.ROUTES, Route("GET", "/openapi.json", _openapi, "api")],
 }
 _SHARED: dict[str, Handler] = {"/generate": _generate, "/flush_cache": sglang.flush_cache}
-_document = functools.cache(lambda: openapi(DIALECTS))
+_document = functools.cache(lambda: openapi(DIALECTS, sglang_generate.Sampling))
 
 
 async def _read_body(request: web.Request, patience: float) -> None:
@@ -82,6 +82,8 @@ def make_app(service: asyncio.Task[Service], monitor: Monitor, keys: Keys, timeo
         except web.HTTPClientError as error:
             response = _refusal(request, failure := Failure("InvalidRequest", error.text or error.reason), error.status)
         except Exception as error:
+            if request.writer.output_size:  # a stream has begun, so all that is left is to cut it
+                raise
             if not isinstance(error, RolloutError):
                 log.exception("A request has met a bug")
             response = _refusal(request, failure := Failure.of(error), getattr(error, "http_status", 500))

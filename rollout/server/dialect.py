@@ -26,11 +26,6 @@ class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     idle: ClassVar[set[str]] = set()  # fields that cannot change the result
 
     @classmethod
-    def bodies(cls) -> list[type["Body"]]:
-        """Itself and the bodies inside it."""
-        return [cls]
-
-    @classmethod
     def honoured(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
@@ -115,7 +110,7 @@ class Run:
         await self._service.updates.settled()
         self._service.runs.add(self)
         try:
-            async with self._service.generation(self._command) as self._events:
+            async with self._service.engine.generation(self._command) as self._events:
                 started = await anext(self._events)
                 assert isinstance(started, Started)
                 for index, group in itertools.groupby(started.samples, lambda sample: sample.prompt_index):

@@ -54,8 +54,6 @@ async def health(request: web.Request) -> web.Response:
 
 async def call(kind: type[Command], request: web.Request) -> web.Response:
     service, command = await _receive(request, kind)
-    if isinstance(command, Prepare):
-        service.seed(command.generate)
     if command == Abort():  # everyone's samples
         request.app[KEYS].check(request, "admin")
     if isinstance(result := await service.engine.call(command), SyncReport):
@@ -65,7 +63,7 @@ async def call(kind: type[Command], request: web.Request) -> web.Response:
 
 async def generate(request: web.Request) -> web.StreamResponse:
     service, command = await _receive(request, Generate)
-    async with service.generation(command) as events:
+    async with service.engine.generation(command) as events:
         if not command.stream:
             assembly = Assembly()
             async for event in events:

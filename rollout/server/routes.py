@@ -39,13 +39,14 @@ def _operation(dialect: str, route: Route, body: Any, reply: Any, failed: Any) -
     } | ({"requestBody": {"content": content(body)}} if body else {})
 
 
-def openapi(dialects: dict[str, list[Route]]) -> dict[str, Any]:
+def openapi(dialects: dict[str, list[Route]], *inner: Any) -> dict[str, Any]:
+    """`inner` are the dialects' bodies that come only inside others."""
     routes = [(dialect, route) for dialect, each in dialects.items() for route in each]
-    kinds = [Failed, *(kind for _, route in routes for kind in (route.body, route.reply))]
+    kinds: list[Any] = [Failed, *(kind for _, route in routes for kind in (route.body, route.reply))]
     (failed, *schemas), named = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     for name, (_, low, high) in RANGES.items():  # which SamplingParams checks itself
         named["SamplingParams"]["properties"][name] |= {"minimum": low, "maximum": high}
-    for part in (inner for kind in kinds for inner in getattr(kind, "bodies", tuple)()):
+    for part in (kind for kind in (*kinds, *inner) if hasattr(kind, "neutral")):
         fields = {name: {"const": value} for name, value in part.neutral.items()}
         named[part.__name__]["properties"] |= fields | {name: {} for name in sorted(part.idle)}
     paths: dict[str, Any] = {}

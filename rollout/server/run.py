@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -23,6 +25,7 @@ from rollout.server.service import Launch, Service
 log = logging.getLogger("rollout")
 
 _BACKLOG = 4096
+_STOP_SECONDS = 15
 _LAST_WORDS_SECONDS = 2.0  # after a failure, callers that were between two calls still learn its cause
 
 
@@ -51,6 +54,9 @@ async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
         await task
     except asyncio.CancelledError:
         log.info("Stopping")
+        last_resort = threading.Timer(_STOP_SECONDS, os._exit, [0])  # Python would wait for a download's thread
+        last_resort.daemon = True
+        last_resort.start()
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -1,22 +1,17 @@
 """What the routes of one server share."""
 
 import asyncio
-import random
-from collections.abc import AsyncGenerator
-from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from aiohttp import web
-from msgspec.structs import replace
 
 from rollout.engine.processes import HostShare
 from rollout.engine.start import start_with_text
 from rollout.engine.text import Text
-from rollout.protocol.commands import Generate, GetSchema, GetStatus, Progress, Schema, Started
+from rollout.protocol.commands import GetSchema, GetStatus, Schema
 from rollout.protocol.errors import EngineUnavailable
 from rollout.protocol.options import EngineOptions
-from rollout.protocol.params import SamplingParams
 from rollout.protocol.results import Status
 from rollout.protocol.wire import MAX_QUEUE
 from rollout.server.gate import STOPPING, Gate
@@ -46,29 +41,17 @@ class Service:
         self.updates = Updates(engine, schema, Labels(launch.weight_version), info.timeout)
         self.runs: set[Run] = set()
         self.released: set[str] = set()  # SGLang's names for the memory that its trainer has taken
-        self._seeds = None if launch.random_seed is None else random.Random(launch.random_seed)
 
     @classmethod
     async def start(cls, options: EngineOptions, share: HostShare, launch: Launch, monitor: Monitor) -> "Service":
         running, text = await start_with_text(options, share, monitor)
-        engine = Gate(running, monitor, launch.max_queue)
+        engine = Gate(running, monitor, launch.max_queue, launch.random_seed)
         try:
             monitor.status = info = await engine.call(GetStatus())
             return cls(engine, text, info, await engine.call(GetSchema()), options, launch)
         except BaseException:
             await engine.close()
             raise
-
-    def generation(self, command: Generate) -> AbstractAsyncContextManager[AsyncGenerator[Started | Progress]]:
-        self.seed(command)
-        return self.engine.generation(command)
-
-    def seed(self, command: Generate) -> None:
-        given = command.params
-        command.params = list(map(self._seeded, given)) if isinstance(given, list) else self._seeded(given)
-
-    def _seeded(self, params: SamplingParams) -> SamplingParams:
-        return replace(params, seed=self._seeds.getrandbits(63)) if self._seeds and params.seed is None else params
 
 
 SERVICE = web.AppKey("service", asyncio.Task[Service])

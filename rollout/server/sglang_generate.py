@@ -59,10 +59,6 @@ class GenerateBody(Body):
     return_routed_experts: bool = False
 
     @classmethod
-    def bodies(cls) -> list[type[Body]]:
-        return [cls, Sampling]
-
-    @classmethod
     def honoured(cls, fields: Any) -> Any:
         fields = super().honoured(fields)
         given = fields.get("sampling_params", {})
