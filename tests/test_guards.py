@@ -232,16 +232,18 @@ def test_sigterm_ends_a_server_whose_rank_is_frozen(tiny_folder):
 
 
 @pytest.mark.slow
-def test_sigterm_ends_a_start_that_is_stuck_and_answers_who_waits_for_it(tmp_path):
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        os.mkfifo(saved(tiny_model(), tmp_path) / name)  # reading it never ends, as a download may not
-    with running(*ROLLOUT, "serve", tmp_path, "--port", 0, stderr=subprocess.PIPE) as server:
-        server.url = re.search(r"Starting at (\S+)", server.stderr.readline())[1]
-        connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=60)
-        connection.request("POST", "/generate", json.dumps({"prompts": PROMPTS}))
-        wait_until(lambda: ask(server, "GET", "/health").status_code == 503 and ranks_under(server.pid))
-        server.terminate()
-        assert connection.getresponse().status == 503 and server.wait(timeout=60) == 0
+def test_sigterm_ends_a_download_that_hangs_and_answers_who_waits_for_it(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as hub:  # it never answers
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        variables |= {"HF_HUB_OFFLINE": "0", "HF_HUB_ETAG_TIMEOUT": "600", "no_proxy": "*"}
+        command = [*ROLLOUT, "serve", "some/model", "--port", 0]
+        with running(*command, stderr=subprocess.PIPE, env=os.environ | variables) as server, hub.accept()[0]:
+            server.url = re.search(r"Starting at (\S+)", server.stderr.readline())[1]
+            connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=60)
+            connection.request("POST", "/generate", json.dumps({"prompts": PROMPTS}))
+            assert ask(server, "GET", "/health").status_code == 503
+            server.terminate()
+            assert connection.getresponse().status == 503 and server.wait(timeout=60) == 0
 
 
 @pytest.mark.slow
