@@ -144,3 +144,10 @@ def test_it_will_not_listen_widely_without_a_key_or_on_a_taken_port(server, tiny
 def test_a_bad_url_is_named():
     with pytest.raises(InvalidRequest, match="must look like"):
         RolloutClient("localhost:30000")
+
+
+def test_an_adapter_far_larger_than_its_model_is_refused_before_it_is_allocated(server, client, model):
+    adapter = dict.fromkeys(post(server, "/schema")[1]["adaptable"], 4096)
+    status, reply = post(server, "/sync/begin", {"adapter": adapter})
+    assert status == 400 and "adapter" in reply["error"]["message"]
+    assert client.update_weights(model).verified
