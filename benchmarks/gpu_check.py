@@ -35,6 +35,7 @@ NEEDED = [
     "numba",
     "peft",
     "psutil",
+    "prometheus_client",
     "pytest",
     "pytest_timeout",
     "rich",
@@ -176,7 +177,8 @@ def jobs(rehearse, folder):
     """Name, command and the most seconds, most telling first. The last ones run only if the others leave time."""
 
     def tests(*selection):
-        return [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *selection]
+        flags = ["-v", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+        return [sys.executable, "-m", "pytest", *flags, *selection]
 
     def bench(job, size, seconds):
         place = os.path.join(folder, size)
@@ -196,6 +198,8 @@ def jobs(rehearse, folder):
     yield from (bench("throughput", "0.6B", 45), bench("throughput", "8B", 65), bench("sync", "8B", 40))
     yield from (bench("deterministic", "0.6B", 35), bench("deterministic", "8B", 60))
     yield from (bench("transformers", "0.6B", 70), bench("flashinfer", "0.6B", 90))
+    if not rehearse:
+        yield "model tests", tests("-m", "cuda and slow", "-n", "4", "tests/test_families.py"), 90
     yield from (bench("transformers", "8B", 120), bench("flashinfer", "8B", 70))
 
 
