@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 from typing import Any
 
 import psutil
@@ -12,7 +11,7 @@ from rollout.engine.nodes import run_node
 from rollout.engine.processes import WHOLE_HOST, HostShare
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.options import EngineOptions
-from rollout.protocol.post import family_of, interface_towards, with_port
+from rollout.protocol.post import free_address, interface_towards
 from rollout.server import run
 from rollout.server.guard import Keys
 from rollout.server.service import Launch
@@ -34,9 +33,7 @@ def _torchrun_nodes(flags: dict[str, Any]) -> dict[str, Any]:
     store, rank, size = next(rendezvous("env://"))
     key = f"rollout/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/dist_init_addr"
     if rank == 0:
-        address = interface_towards(os.environ["MASTER_ADDR"])
-        with socket.create_server((address, 0), family=family_of(address)) as probe:
-            store.set(key, flags["dist_init_addr"] or with_port(address, probe.getsockname()[1]))
+        store.set(key, flags["dist_init_addr"] or free_address(interface_towards(os.environ["MASTER_ADDR"])))
     nodes = {"nnodes": size, "node_rank": rank, "dist_init_addr": store.get(key).decode()}
     return nodes | {"tp_size": size if flags["tp_size"] == 1 else flags["tp_size"]}
 

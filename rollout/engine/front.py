@@ -16,6 +16,7 @@ from rollout.engine.watch import Observer
 from rollout.protocol import commands
 from rollout.protocol.errors import InvalidRequest, RolloutError, StartupError
 from rollout.protocol.options import EngineOptions
+from rollout.protocol.post import host_and_port
 from rollout.protocol.ranks import Control
 from rollout.protocol.results import ReplicaStatus, Status
 from rollout.weights.adapters import accepted_ranks
@@ -39,7 +40,7 @@ def _check_adapter_size(schema: commands.Schema, ranks: dict[str, int]) -> None:
 class Front:
     def __init__(self, options: EngineOptions, ranks: Ranks, text: Text | None) -> None:
         self.ended, self._ranks = ranks.ended, ranks
-        self.host = options.dist_init_addr.rpartition(":")[0].strip("[]") if options.dist_init_addr else "127.0.0.1"
+        self.host = host_and_port(options.dist_init_addr)[0] if options.dist_init_addr else "127.0.0.1"
         self._generations = Generations(ranks, text)
         self._syncs = Syncs(ranks)
 

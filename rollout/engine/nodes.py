@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import shutil
-import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,9 +23,10 @@ from rollout.protocol.post import (
     KEY_VARIABLE,
     Post,
     address_of,
-    family_of,
+    host_and_port,
     interface_towards,
     is_loopback,
+    listen_on_free_port,
     resolve,
     with_port,
 )
@@ -40,15 +40,15 @@ _POLL_SECONDS = 0.1
 
 def first_node(options: EngineOptions) -> tuple[str, int]:
     assert options.dist_init_addr
-    host, _, port = options.dist_init_addr.rpartition(":")
+    host, port = host_and_port(options.dist_init_addr)
     try:
-        address = resolve(host.strip("[]"))
+        address = resolve(host)
         interface_towards(address)
     except OSError as error:
         raise StartupError(f"dist_init_addr={options.dist_init_addr} cannot be reached: {error}") from error
     if not is_loopback(address) and not os.environ.get(KEY_VARIABLE):
         raise StartupError(f"An engine across hosts needs a secret. Set {KEY_VARIABLE} to the same one on every node")
-    return address, int(port)
+    return address, port
 
 
 def _config_digest(folder: Path) -> str:
@@ -88,7 +88,7 @@ class Nodes:
         assert post.interface
         self._options, self._post, self._context, self._on_lost = options, post, context, on_lost
         self._digest = _config_digest(folder)
-        self._listener = socket.create_server((post.interface, 0), family=family_of(post.interface))
+        self._listener = listen_on_free_port(post.interface)
         self.store = Store(post.interface, self._listener.getsockname()[1], self._listener.fileno())
         self._lines: dict[int, _Line] = {}
         self._watchers: list[asyncio.Task[None]] = []

@@ -1,6 +1,5 @@
 """The `broadcast` transport: one group of a trainer, as rank 0, and every rank of every replica."""
 
-import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -10,9 +9,9 @@ import torch.distributed as dist
 
 from rollout.protocol.commands import Rendezvous
 from rollout.protocol.errors import SyncError
-from rollout.protocol.post import family_of, interface_towards
+from rollout.protocol.post import interface_towards
 from rollout.protocol.ranks import SLOTS
-from rollout.weights.groups import GroupThread, device_id, join_group, open_store
+from rollout.weights.groups import GroupThread, device_id, host_store, join_group, open_store
 
 
 def broken_group(role: str, cause: str) -> SyncError:
@@ -47,9 +46,7 @@ def host_group(
 ) -> tuple[BroadcastGroup, Rendezvous]:
     """The trainer's end. It listens only on the interface that leads to the engine."""
     address, size = interface_towards(engine_host), engine_ranks + 1
-    listener = socket.create_server((address, 0), family=family_of(address))
-    port = listener.getsockname()[1]
-    store = open_store(address, port, timeout, listener.detach())
+    store, port = host_store(address, timeout)
 
     def join() -> object:
         store.wait([f"came/{rank}" for rank in range(1, size)])  # NCCL would wait forever for a rank that refuses

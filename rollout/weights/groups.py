@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rollout.protocol.post import listen_on_free_port
+
 NEVER = 7 * 24 * 3600.0  # a timeout for groups whose members are watched in another way
 _POLL_SECONDS = 1e-4
 
@@ -20,6 +22,13 @@ def open_store(host: str, port: int, timeout: float, listener_fd: int | None = N
     """Hosts it if given a listening socket. By itself a store would listen on every interface."""
     limit, hosts = timedelta(seconds=timeout), listener_fd is not None
     return dist.TCPStore(host, port, None, hosts, limit, wait_for_workers=False, master_listen_fd=listener_fd)
+
+
+def host_store(host: str, timeout: float) -> tuple[dist.Store, int]:
+    """A new store, and the free port that it has taken."""
+    listener = listen_on_free_port(host)
+    port = listener.getsockname()[1]
+    return open_store(host, port, timeout, listener.detach()), port
 
 
 def device_id(device: torch.device) -> str | None:

@@ -1,7 +1,6 @@
 """A checkpoint engine for CPU: verl's own hop from the actor to the workers of standalone replicas."""
 
 import itertools
-import socket
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
@@ -12,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
-from rollout.protocol.post import family_of, interface_towards
-from rollout.weights.groups import join_group, open_store
+from rollout.protocol.post import interface_towards
+from rollout.weights.groups import host_store, join_group, open_store
 from rollout.weights.layout import dtype_name, parse_dtype
 
 _TIMEOUT = 600.0  # verl's default for its own collectives
@@ -33,9 +32,7 @@ class GlooCheckpointEngine(CheckpointEngine):
         if not self._is_master:
             return None
         host = ray.util.get_node_ip_address()
-        listener = socket.create_server((host, 0), family=family_of(host))
-        port = listener.getsockname()[1]
-        self._store = open_store(host, port, _TIMEOUT, listener.detach())
+        self._store, port = host_store(host, _TIMEOUT)
         return host, port
 
     @classmethod

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-import socket
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -19,7 +18,7 @@ from rollout.engine.nodes import run_node
 from rollout.engine.processes import WHOLE_HOST
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.params import sample_seed
-from rollout.protocol.post import family_of, with_port
+from rollout.protocol.post import free_address
 from trainer_bridge.client import AsyncRolloutClient
 from trainer_bridge.verl import NAME
 from trainer_bridge.verl.settings import describe_model, trains_adapter
@@ -40,9 +39,7 @@ class Server:
         self._answering.set()
 
     async def free_address(self) -> str:
-        host = ray.util.get_node_ip_address()
-        with socket.create_server((host, 0), family=family_of(host)) as probe:
-            return with_port(host, probe.getsockname()[1])
+        return free_address(ray.util.get_node_ip_address())
 
     async def start(self, options: dict[str, Any], variables: dict[str, str]) -> None:
         """On node 0 this returns when the engine is ready, and on the others when it has ended."""
