@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from rollout.engine.ranks import Ranks
 from rollout.protocol.errors import SyncError
+from rollout.protocol.futures import may_go_unread
 from rollout.protocol.ranks import SLOTS, OpenedFolder, OpenFolder, Put, Read
 
 
@@ -33,7 +34,7 @@ async def load_checkpoint(ranks: Ranks, folder: str | None) -> None:
             await from_disk(members[0], Read(number))
             put = Put(pieces, "disk", number % SLOTS, size, opened.ring)
             writing.append(asyncio.gather(*(ranks.ask_receiver(rank, put) for rank in members)))
-            writing[-1].add_done_callback(lambda done: done.cancelled() or done.exception())
+            may_go_unread(writing[-1])
             bar.update(size / len(hosts))
         await asyncio.gather(*writing)
 

@@ -16,6 +16,7 @@ from rollout.engine.nodes import Nodes, first_node
 from rollout.engine.processes import HostShare, RankProcesses, private_folder
 from rollout.engine.watch import Observer, Watch
 from rollout.protocol.errors import EngineUnavailable, RolloutError, StartupError
+from rollout.protocol.futures import may_go_unread
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.post import Post, address_of
 from rollout.protocol.ranks import (
@@ -79,7 +80,7 @@ class Ranks:
         header = msgspec.msgpack.encode(message)
         box.send_multipart([header] if data is None else [header, data], copy=False)
         future = asyncio.get_running_loop().create_future()
-        future.add_done_callback(lambda done: done.cancelled() or done.exception())  # callers need not wait for it
+        may_go_unread(future)
         self._calls[message.call] = (future, reply)
         return future
 

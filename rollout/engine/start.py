@@ -10,6 +10,7 @@ from rollout.engine.sources import load_text, model_folder
 from rollout.engine.text import Text
 from rollout.engine.watch import Observer
 from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.futures import may_go_unread
 from rollout.protocol.options import EngineOptions
 from rollout.replicas.pool import Pool
 
@@ -27,7 +28,7 @@ async def start_with_text(
         raise InvalidRequest("Only node 0 takes requests. Start the others with `rollout serve --node-rank`")
     folder, observer = await asyncio.to_thread(model_folder, options), observer or Observer()
     text = asyncio.create_task(asyncio.to_thread(load_text, options, folder))
-    text.add_done_callback(lambda done: done.cancelled() or done.exception())
+    may_go_unread(text)
     if options.dp_size == 1:
         return await Front.start(options, folder, share, text, observer), await text
 

@@ -23,6 +23,7 @@ from rollout.protocol.commands import (
     SyncReceive,
 )
 from rollout.protocol.errors import InvalidRequest, InvalidState, RolloutError, SyncError, some_of
+from rollout.protocol.futures import let_all_finish
 from rollout.protocol.ranks import (
     CommitSync,
     Committed,
@@ -130,9 +131,7 @@ class Syncs:
         async with self._working_on(command.sync_id) as sync, self._apart_from_steps(broadcasts=True):
             sync.transport, receive = "broadcast", Receive(command.group, command.tensors, command.flattened)
             # Every rank must take every broadcast before a refusal aborts the sync, or the trainer would wait forever.
-            asked = (self._ranks.ask_receiver(ready.rank, receive) for ready in self._ranks.ready)
-            for error in filter(None, await asyncio.gather(*asked, return_exceptions=True)):
-                raise error
+            await let_all_finish(self._ranks.ask_receiver(ready.rank, receive) for ready in self._ranks.ready)
 
     async def _next_bucket(self, sync: _Sync) -> None:
         sync.bucket_sent.clear()

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from rollout.protocol import commands
 from rollout.protocol.commands import Command, Connected, NewVersion, SyncOpened
 from rollout.protocol.errors import EngineUnavailable, RolloutError, SyncError
+from rollout.protocol.futures import let_all_finish, may_go_unread
 from rollout.protocol.results import SyncReport
 from rollout.replicas.dispatch import Dispatcher
 from rollout.replicas.roster import Replica, Roster
@@ -101,9 +102,7 @@ class PoolSyncs:
                 await sync.on_members(lambda _: command, all_needed=command.transport == "broadcast")
                 return None
             if isinstance(command, commands.SyncReceive):  # none may be aborted while the trainer still broadcasts
-                received = (replica.call(command) for replica in sync.members)
-                for error in filter(None, await asyncio.gather(*received, return_exceptions=True)):
-                    raise error
+                await let_all_finish(replica.call(command) for replica in sync.members)
                 return None
             return await self._commit(sync.members, command, sync.begin)
         except RolloutError:
@@ -153,7 +152,7 @@ class PoolSyncs:
         for replica in sync.members:
             if replica not in sync.holds or sync.holds[replica].done():
                 sync.holds[replica] = asyncio.create_task(replica.call(command))
-                sync.holds[replica].add_done_callback(lambda done: done.cancelled() or done.exception())
+                may_go_unread(sync.holds[replica])
         try:
             while holds := [hold for hold in sync.holds.values() if not hold.done()]:
                 done, _ = await asyncio.wait(holds, return_when=asyncio.FIRST_COMPLETED)
@@ -183,8 +182,4 @@ class PoolSyncs:
     async def _abort(self, sync_id: str) -> None:
         """Raises if that shows a replica to be lost, which may be why the sync has failed."""
         abort = commands.SyncAbort(sync_id=sync_id)
-        for outcome in await asyncio.gather(
-            *(replica.call(abort) for replica in self._roster.up), return_exceptions=True
-        ):
-            if isinstance(outcome, BaseException):
-                raise outcome
+        await let_all_finish(replica.call(abort) for replica in self._roster.up)
