@@ -21,6 +21,11 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def to_host(tensor: Tensor) -> Tensor:
+    """A copy, made in stream order and without waiting for the GPU."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
 def upload(buffer: Tensor, values: np.ndarray) -> None:
     """Overwrites the start of a fixed buffer, in stream order."""
     if buffer.is_cpu:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from rollout.kernels.streams import wait_for_stream
 from rollout.protocol.commands import Rendezvous
 from rollout.protocol.errors import SyncError
 from rollout.protocol.post import interface_towards
@@ -28,8 +29,7 @@ class BroadcastGroup:
         self, role: str, join: Callable[[], object], device: torch.device, bucket_bytes: int, timeout: float
     ) -> None:
         self.buckets = torch.empty(SLOTS, bucket_bytes, dtype=torch.uint8, device=device)
-        if self.buckets.is_cuda:  # the allocator may hand out memory that this stream's queued work still uses
-            torch.cuda.current_stream(device).synchronize()
+        wait_for_stream(device)  # the allocator may hand out memory that this stream's queued work still uses
         self._thread = GroupThread(join, device, timeout, partial(broken_group, role))
         self.joined = self.transfer(0, 1)  # NCCL connects at the first collective
 

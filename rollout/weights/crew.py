@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rollout.kernels.streams import wait_for_stream
 from rollout.protocol.errors import Failure, RolloutError, SyncError
 from rollout.protocol.ranks import HEARTBEAT_SECONDS
 from rollout.weights.groups import NEVER, GroupThread, join_group
@@ -102,8 +103,7 @@ class RankCrew(Crew):
         return [msgspec.convert(value, kind) for value, _ in outcomes]
 
     def add_up(self, values: Tensor) -> None:
-        if values.is_cuda:
-            torch.cuda.current_stream(values.device).synchronize()
+        wait_for_stream(values.device)
         done: Future[Any] = self._group(values.device).run(lambda g: g.allreduce([values], dist.AllreduceOptions()))
         while not wait([done, self._failed], HEARTBEAT_SECONDS, FIRST_COMPLETED).done:
             if time.monotonic() - self._watched_at > self._timeout:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rollout.kernels.streams import take_own_stream
 from rollout.protocol.post import listen_on_free_port
 
 NEVER = 7 * 24 * 3600.0  # a timeout for groups whose members are watched in another way
@@ -73,9 +74,7 @@ class GroupThread:
         self._thread.start()
 
         def start() -> None:
-            if self._is_cuda:
-                torch.cuda.set_device(device)
-                torch.cuda.set_stream(torch.cuda.Stream(device))  # or NCCL would wait for the model, and it for NCCL
+            take_own_stream(device)  # or NCCL would wait for the model, and it for NCCL
             self._group = join()
 
         self.joined = self._submit(start)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from rollout.kernels.streams import wait_for_stream
 from rollout.protocol.commands import Command, Connected, Slice, SyncConnect, SyncOpened, SyncPut
 from rollout.protocol.errors import SyncError
 from rollout.protocol.ranks import SLOTS
@@ -58,8 +59,7 @@ class Link:
     def wait_until_written(self) -> None:
         """Streams of different processes are ordered through the host: a bucket is announced only once it is full."""
         for target in self.targets:
-            if target.buckets.is_cuda:
-                torch.cuda.current_stream(target.buckets.device).synchronize()
+            wait_for_stream(target.buckets.device)
 
     def send(self, put: SyncPut) -> list[Future[Any]]:
         """For the lead. The slot may be filled again when all these futures are done."""

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rollout.kernels.streams import wait_for_stream
 from rollout.protocol.commands import Announced, Rendezvous
 from rollout.protocol.errors import SyncError
 from rollout.weights.broadcast import broken_group, way_to_trainer
@@ -40,7 +41,7 @@ class NamedGroup:
             for (tensor, _), data in zip(together, (await self._bytes(sum(sizes))).split(sizes), strict=False):
                 dtype = getattr(torch, tensor.dtype)
                 aligned = data.clone() if data.storage_offset() % dtype.itemsize else data
-                self._wait_for_device()
+                wait_for_stream(self._device)  # another stream reads it
                 yield tensor.name, aligned.view(dtype).view(tensor.shape)
 
     async def _bytes(self, size: int) -> Tensor:
@@ -48,14 +49,9 @@ class NamedGroup:
             data = torch.empty(size, dtype=torch.uint8, device=self._device)
         except RuntimeError as error:
             raise SyncError(f"The engine has no room for a broadcast of {size} bytes") from error
-        self._wait_for_device()
+        wait_for_stream(self._device)  # another stream receives into it
         await asyncio.wrap_future(self._thread.run(lambda group: group.broadcast([data], dist.BroadcastOptions())))
         return data
-
-    def _wait_for_device(self) -> None:
-        """Other streams receive and read what this one allocates."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
 
     def close(self) -> None:
         self._thread.close()

@@ -12,6 +12,7 @@ import msgspec
 import torch
 import zmq.asyncio
 
+from rollout.kernels.streams import take_own_stream, wait_for_stream
 from rollout.protocol.commands import HostRing, Ring
 from rollout.protocol.errors import SyncError
 from rollout.protocol.post import address_of
@@ -53,13 +54,8 @@ class Receiver:
         self.address = address_of(self._inbox)
         self._tasks: set[asyncio.Task[None]] = set()
         # One thread, so that pieces are written in order.
-        self._writer = ThreadPoolExecutor(1, "rollout-writer", self._take_own_stream)
+        self._writer = ThreadPoolExecutor(1, "rollout-writer", partial(take_own_stream, device))
         threading.Thread(target=lambda: asyncio.run(self._serve()), name="rollout-receiver", daemon=True).start()
-
-    def _take_own_stream(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-            torch.cuda.set_stream(torch.cuda.Stream(self._device))
 
     async def _serve(self) -> None:
         with self._pulse.fatal_errors():
@@ -117,8 +113,7 @@ class Receiver:
                 try:
                     return job(transaction)
                 finally:
-                    if self._device.type == "cuda":  # no write may land after an abort or a commit
-                        torch.cuda.current_stream().synchronize()
+                    wait_for_stream(self._device)  # no write may land after an abort or a commit
 
         return await asyncio.wrap_future(self._writer.submit(run))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
+from rollout.kernels.interface import to_host
 from rollout.models.config import Mixture
 from rollout.protocol.plan import Step
 from rollout.protocol.results import RoutedExperts
@@ -23,7 +24,7 @@ class Routes:
         """Called behind a step, with no wait. What it returns is called once that step has ended, before any later."""
         for seat in step.seats:
             self._prompt_lengths[seat.slot] = seat.prompt_length * seat.params.return_routed_experts
-        size, chosen = self._pages.shape[1], self._chosen[: len(step.tokens)].to("cpu", non_blocking=True, copy=True)
+        size, chosen = self._pages.shape[1], to_host(self._chosen[: len(step.tokens)])
 
         def places(slots: list[int] | int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return page_table[slots, positions // size], positions % size

@@ -8,6 +8,7 @@ import torch
 
 from rollout.kernels.interface import Batch, HostBatch, Ops, to_device, upload
 from rollout.kernels.memory import Arena
+from rollout.kernels.streams import wait_for_stream
 from rollout.models.model import Model, Pass
 from rollout.protocol.errors import InvalidState
 from rollout.protocol.params import SamplingParams
@@ -139,8 +140,7 @@ class Runner:
                 self._record()
         if self._asleep and store.staged and not store.transaction:
             store.staged.arena.release()
-        if self.ops.is_cuda:
-            torch.cuda.current_stream().synchronize()
+        wait_for_stream(self.ops.device)
         self.has_weights = self._on_all_ranks(self.has_weights)
 
     def _on_all_ranks(self, holds: bool) -> bool:

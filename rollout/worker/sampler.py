@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Batch, Draw, Ops, to_device, upload
+from rollout.kernels.interface import Batch, Draw, Ops, to_device, to_host, upload
 from rollout.protocol.params import SamplingParams
 from rollout.protocol.plan import Drawn, Seat, Step
 from rollout.protocol.results import RoutedExperts
@@ -28,10 +28,6 @@ def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
-def _to_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", non_blocking=True, copy=True)
-
-
 class Results:
     """One step's draws: what to ask for, and copies of the answers that the next step cannot overwrite."""
 
@@ -47,12 +43,12 @@ class Results:
         def rows(outputs: list[int]) -> Tensor:
             return distributions.index_select(0, to_device(np.array(outputs), tokens.device))
 
-        self._tokens, self._logprobs = _to_host(tokens[: len(self.draws)]), _to_host(logprobs[: len(self.draws)])
+        self._tokens, self._logprobs = to_host(tokens[: len(self.draws)]), to_host(logprobs[: len(self.draws)])
         if self._ranked:
             most = min(max(self._ranked.values()), distributions.shape[1])
-            self._top = [_to_host(part) for part in rows(list(self._ranked)).topk(most)]
+            self._top = [to_host(part) for part in rows(list(self._ranked)).topk(most)]
         if self._masked:
-            self._kept = _to_host(rows(self._masked) > -np.inf)
+            self._kept = to_host(rows(self._masked) > -np.inf)
 
     def read(self) -> Drawn:
         drawn = Drawn(self._tokens.tolist(), self._logprobs.tolist(), routes=self.read_routes())
