@@ -161,9 +161,9 @@ class Syncs:
         async with self._working_on(command.sync_id) as sync:
             sync.committing = True
             received: list[Received] = await self._ranks.ask_receivers(Finish(sync.is_partial), Received)
-            checksums, aliases = _verified(command.checksums, received), self._ready.schema.aliases
+            checksums = _verified(command.checksums, received)
             self._find(sync.id)
-            checksums = {aliases.get(name, name): checksum for name, checksum in checksums.items()}
+            checksums = {self._ready.schema.canonical(name): checksum for name, checksum in checksums.items()}
             commit = CommitSync(sync.begin.version, sync.begin.epoch, checksums)
             committed: Committed = await self._ranks.ask_loop(commit, Committed)
         if not sync.closing:

@@ -58,6 +58,9 @@ class Generate(Command):
         pairs = zip(self.prompts, params, strict=False)
         return sum(len(prompt.samples) if isinstance(prompt, Group) else each.n for prompt, each in pairs)
 
+    def params_of(self, prompt_index: int) -> SamplingParams:
+        return self.params[prompt_index] if isinstance(self.params, list) else self.params
+
 
 class Prepare(Command):
     """Checks and tokenises a generation and derives its seeds, without running it."""
@@ -120,6 +123,13 @@ class Schema(msgspec.Struct):
     ignored: list[str] = []  # patterns of other names, which checkpoints have and generation does not need
     adaptable: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each weight that can take an adapter
     adapter_dtype: str = "float32"
+
+    def canonical(self, name: str) -> str:
+        return self.aliases.get(name, name)
+
+    def part_names(self, name: str) -> list[str]:
+        """A tensor that is not a whole is its own only part."""
+        return self.wholes[name].parts if name in self.wholes else [name]
 
 
 class GetSchema(Command):

@@ -87,7 +87,7 @@ class Dispatcher:
         requests: dict[int, _Request] = {}
         for index, sample in enumerate(job.samples):
             if (number := sample.prompt_index) not in requests:
-                params = command.params[number] if isinstance(command.params, list) else command.params
+                params = command.params_of(number)
                 requests[number] = _Request(job, sample.prompt_ids, prompt_family(sample.prompt_ids), params, [])
             requests[number].indices.append(index)
         ordered = self._forecast.longest_first((request.family, request) for request in requests.values())

@@ -122,8 +122,8 @@ class Run:
             self._service.runs.discard(self)
 
     def _add_outputs(self, index: int, samples: list[Sample]) -> None:
-        text, given, (keep_special, keep_stop) = self._service.text, self._command.params, self._styles[index]
-        stops = tuple((given[index] if isinstance(given, list) else given).stop or ())
+        text, (keep_special, keep_stop) = self._service.text, self._styles[index]
+        stops = tuple(self._command.params_of(index).stop or ())
         if text and keep_special and any(s in stop and s != stop for stop in stops for s in text.special_ids):
             raise InvalidRequest("stop can hold a special token only as a whole string")
         for sample in samples:

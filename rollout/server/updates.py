@@ -164,8 +164,7 @@ class Updates:
 
     def _canonical(self, names: Iterable[str]) -> set[str]:
         schema = self._schema
-        parts = (part for name in names for part in (schema.wholes[name].parts if name in schema.wholes else [name]))
-        return {schema.aliases.get(part, part) for part in parts} & schema.shapes.keys()
+        return {schema.canonical(part) for name in names for part in schema.part_names(name)} & schema.shapes.keys()
 
     async def _open(self, group: str, status: Status, abort: bool) -> _Open:
         version, in_flight = self.labels.number_for(self._update.label, status.version), self._in_flight(status, abort)

@@ -16,8 +16,8 @@ DOWN, UP = FACTORS = (".lora_A", ".lora_B")
 
 def accepted_ranks(schema: Schema, proposed: dict[str, int]) -> dict[str, int]:
     """The sender has to merge the other updates."""
-    parts = {name: schema.wholes[name].parts if name in schema.wholes else [name] for name in proposed}
-    return {part: rank for name, rank in proposed.items() for part in parts[name] if part in schema.adaptable}
+    ranks = {part: rank for name, rank in proposed.items() for part in schema.part_names(name)}
+    return {part: rank for part, rank in ranks.items() if part in schema.adaptable}
 
 
 def with_adapter(schema: Schema, ranks: dict[str, int]) -> Schema:

@@ -30,22 +30,19 @@ class Ledger:
         self.lines = {name: line for line, name in enumerate(self._names)}
         self._tallies: dict[torch.device, Tensor] = {}
 
-    def canonical(self, name: str) -> str:
-        return self.schema.aliases.get(name, name)
-
     def dtype_of(self, name: str) -> torch.dtype:
-        return DTYPES[self.schema.dtypes.get(self.canonical(name), self.schema.dtype)]
+        return DTYPES[self.schema.dtypes.get(self.schema.canonical(name), self.schema.dtype)]
 
     @property
     def written(self) -> set[str]:
-        return set(map(self.canonical, self._rows))
+        return set(map(self.schema.canonical, self._rows))
 
     def admit(self, spans: Iterable[Span], *, complete: bool = False) -> None:
         """Books rows that are about to be written. With `complete`, nothing may be missing afterwards."""
         problems: dict[str, list[str]] = {"Unknown": [], "Misshapen": [], "Repeated or out of order": []}
         unknown, misshapen, repeated = problems.values()
         for name, shape, first_row, rows in spans:
-            expected = self.schema.shapes.get(self.canonical(name))
+            expected = self.schema.shapes.get(self.schema.canonical(name))
             if expected is None:
                 unknown.append(name)
                 continue
@@ -97,7 +94,8 @@ class Ledger:
             raise SyncError(f"Missing tensors: {some_of(missing)}")
         if not self._rows:
             raise SyncError("The sync has no tensors")
-        if cut := [name for name, rows in self._rows.items() if rows < self.schema.shapes[self.canonical(name)][0]]:
+        expected = {name: self.schema.shapes[self.schema.canonical(name)][0] for name in self._rows}
+        if cut := [name for name, rows in self._rows.items() if rows < expected[name]]:
             raise SyncError(f"Tensors with missing rows: {some_of(cut)}")
         sums = self.check_values()
         self.checksums = {name: sums[self.lines[name]] % CHECKSUM_MODULUS for name in self._rows}

@@ -161,7 +161,8 @@ class Sync:
         if not self._link:
             self._link = self._links.get(self._transport, self._opened, self._crew, tensor.device)
             self._cursor = Cursor(self._link.bucket_bytes)
-        width, canonical, dtype = tensor.shape[1:].numel(), self._ledger.canonical(name), self._ledger.dtype_of(name)
+        canonical, dtype = self._opened.schema.canonical(name), self._ledger.dtype_of(name)
+        width = tensor.shape[1:].numel()
         for run in self._cursor.place(range(tensor.shape[0]), width * dtype.itemsize):
             if run is None:
                 self._send_bucket()

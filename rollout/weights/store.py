@@ -77,7 +77,7 @@ class Transaction:
         return self.adapter if self.adapter and name.endswith(FACTORS) else self.target
 
     def _place(self, name: str) -> Place:
-        return self._copy(name).layout.places[self.ledger.canonical(name)]
+        return self._copy(name).layout.places[self.ledger.schema.canonical(name)]
 
     def finish(self, partial: bool) -> dict[str, tuple[int, int]]:
         """Checks that the sync is whole. Returns, by name, where this rank's shard starts, or -1, and its checksum."""
