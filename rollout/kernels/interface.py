@@ -85,15 +85,30 @@ class Batch:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        inputs = (zeros(rows), zeros(rows), zeros(rows), zeros(samples, pages))
-        by_sample = (zeros(samples), zeros(samples), zeros(samples))
-        return cls(RowCount(device), *inputs, RowCount(device), *by_sample, RowCount(device), pairs_a_row)
+        return cls(
+            rows=RowCount(device),
+            tokens=zeros(rows),
+            positions=zeros(rows),
+            slots=zeros(rows),
+            page_table=zeros(samples, pages),
+            output_rows=RowCount(device),
+            output_sources=zeros(samples),
+            drawn=zeros(samples),
+            angle_offsets=zeros(samples),
+            pairs=RowCount(device),
+            pairs_a_row=pairs_a_row,
+        )
 
     def load(self, host: HostBatch) -> None:
         self.rows.set(len(host.slots))
         self.pairs.set(len(host.slots) * self.pairs_a_row)
         upload(self.positions, host.positions)
         upload(self.slots, host.slots)
+
+    def token_ids(self) -> Tensor:
+        """One for each row in use, with those that stand for `drawn` filled in."""
+        tokens = self.tokens[: self.rows]
+        return torch.where(tokens < 0, self.drawn[(-1 - tokens).clamp(min=0)], tokens)
 
 
 @dataclass(frozen=True)
@@ -129,6 +144,10 @@ class Heads:
     def cached(self) -> int:
         """How many vectors of `size` a token leaves in the cache. In `qkv` they follow the queries."""
         return 1 if self.latent else 2 * self.kv
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.query + self.cached) * self.size
 
 
 @dataclass(frozen=True)

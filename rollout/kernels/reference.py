@@ -65,8 +65,7 @@ class ReferenceOps(PlainLayout):
         reference_copy(values.to(self.device), target, first_index, index_stride, tally)
 
     def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
-        tokens = batch.tokens[: batch.rows]
-        local = torch.where(tokens < 0, batch.drawn[(-1 - tokens).clamp(min=0)], tokens) - first_token
+        local = batch.token_ids() - first_token
         nearest = local.clamp(0, table.shape[0] - 1)
         out[: batch.rows] = table.plain[nearest] * (local == nearest)[:, None]
 

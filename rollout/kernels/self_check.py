@@ -87,10 +87,7 @@ def _results(
     page_table = np.array([[2, 0, 1], [2, 0, 3], [2, 0, 4], [5, 0, 0]], np.int32)
     cache = torch.zeros(6, ops.page_values(heads), dtype=ops.activation_dtype, device=device)
     batch.page_table.copy_(torch.from_numpy(page_table))
-    qkv, out = (
-        buffer((heads.query + heads.cached) * heads.size, _CONTEXT),
-        buffer(heads.query * heads.value_size, _CONTEXT),
-    )
+    qkv, out = buffer(heads.qkv_width, _CONTEXT), buffer(heads.query * heads.value_size, _CONTEXT)
     cos_sin = random(_CONTEXT, heads.size)
 
     def attention() -> None:

@@ -25,7 +25,7 @@ class GroupedAttention:
         model.add_linear(
             f"{layer}.output", f"{block}.o_proj.weight", (hidden, queries), None, columns, config.output_bias
         )
-        model.reserve(qkv=(shard.heads.query + shard.heads.cached) * heads.size, attended=len(columns))
+        model.reserve(qkv=shard.heads.qkv_width, attended=len(columns))
 
     def forward(self, step: Pass) -> None:
         ops, batch, buffers, cache = step.ops, step.batch, step.buffers, step.caches[self._layer]
@@ -82,7 +82,7 @@ class LatentAttention:
             f"{layer}.output", f"{block}.o_proj.weight", (hidden, values), None, columns, config.output_bias
         )
         model.reserve(compressed=rank or 1, queries=len(shard.part(queries)), values=len(columns))
-        model.reserve(qkv=(shard.heads.query + 1) * heads.size, attended=shard.heads.query * heads.latent)
+        model.reserve(qkv=shard.heads.qkv_width, attended=shard.heads.query * heads.latent)
 
     def forward(self, step: Pass) -> None:
         ops, batch, rows, buffers, weights = step.ops, step.batch, step.batch.rows, step.buffers, step.weights

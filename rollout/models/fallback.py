@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rollout.kernels.interface import RowCount
@@ -48,8 +47,7 @@ class Fallback(Model):
             *(model._keys_to_ignore_on_load_unexpected or ()),
             *(rf"\.{re.escape(n)}$" for n in sorted(computed)),
         ]
-        heads = config.heads
-        self.reserve(qkv=(heads.query + heads.cached) * heads.size, attended=heads.query * heads.size)
+        self.reserve(qkv=config.heads.qkv_width, attended=config.heads.query * config.heads.size)
 
     def _place(self, holder: Holder) -> None:
         layout, name, shape = self.layout, holder.name, tuple(holder.tensor.shape)
@@ -74,8 +72,7 @@ class Fallback(Model):
         if step is not self._step:
             self._bind(step)
         batch, self._layers = step.batch, iter(range(len(self.config.windows)))
-        tokens, outputs = batch.tokens[: batch.rows], batch.output_sources[: batch.output_rows]
-        tokens = torch.where(tokens < 0, batch.drawn[(-1 - tokens).clamp(min=0)], tokens).clamp(min=0)
+        tokens, outputs = batch.token_ids().clamp(min=0), batch.output_sources[: batch.output_rows]
         step.logits[: len(outputs)] = logits_of(self._model, tokens, batch.positions[: batch.rows], outputs)
 
     def _bind(self, step: Pass) -> None:
