@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from rollout import InvalidRequest, SamplingParams
+from trainer_bridge.vllm_names import AS_IN_VLLM
 
 _SHARED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_AS_IN_VLLM = {*_SHARED, "max_tokens", "stop", "stop_token_ids", "ignore_eos", "seed"}
 _AS_IN_TRANSFORMERS = {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
 _WITHOUT_EFFECT = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache", "disable_compile"}
 
@@ -18,11 +18,11 @@ def sampling_params(trainer: Any, with_masks: bool) -> SamplingParams:
     extra = {_AS_IN_TRANSFORMERS.get(name, name): value for name, value in (args.generation_kwargs or {}).items()}
     greedy = {} if extra.pop("do_sample", True) else {"temperature": 0}
     ends = extra.pop("eos_token_id", None)
-    if unknown := extra.keys() - _AS_IN_VLLM - _WITHOUT_EFFECT:
+    if unknown := extra.keys() - AS_IN_VLLM - _WITHOUT_EFFECT:
         raise InvalidRequest(f"These generation_kwargs cannot be honoured: {', '.join(sorted(unknown))}")
     fields = {name: getattr(trainer, name) for name in _SHARED}
     fields |= {"max_tokens": trainer.max_completion_length, "seed": args.seed, "return_sampling_mask": with_masks}
-    fields |= {name: extra[name] for name in extra.keys() & _AS_IN_VLLM} | greedy
+    fields |= {name: extra[name] for name in extra.keys() & AS_IN_VLLM} | greedy
     if ends is not None:  # transformers takes these in place of the model's own
         fields["ignore_eos"], ends = True, [ends] if isinstance(ends, int) else ends
     elif not fields.get("ignore_eos"):

@@ -5,19 +5,15 @@ from typing import Any
 from verl.workers.rollout.replica import TokenOutput
 
 from rollout import InvalidRequest, RolloutError, Sample, SamplingParams
+from trainer_bridge.vllm_names import AS_IN_VLLM
 
-_SAME_MEANING = {
-    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens"),
-    *("stop", "stop_token_ids", "ignore_eos", "seed"),
-}
+_ALSO_TAKEN = {"max_new_tokens", "logprobs", "prompt_logprobs", "detokenize"}
 
 
 def params_of(given: dict[str, Any], config: Any, prompt_length: int) -> SamplingParams:
     """`given` is spelled as for vLLM."""
     given = {name: value for name, value in given.items() if value is not None}
-    if unknown := sorted(
-        given.keys() - _SAME_MEANING - {"max_new_tokens", "logprobs", "prompt_logprobs", "detokenize"}
-    ):
+    if unknown := sorted(given.keys() - AS_IN_VLLM - _ALSO_TAKEN):
         raise InvalidRequest(f"The engine cannot honour these sampling_params: {', '.join(unknown)}")
     if given.get("prompt_logprobs"):
         raise InvalidRequest("The engine scores only a prompt's own tokens. Use a distillation loss without top-k")
@@ -27,7 +23,7 @@ def params_of(given: dict[str, Any], config: Any, prompt_length: int) -> Samplin
         "ignore_eos": config.ignore_eos,
         "prompt_logprobs": "prompt_logprobs" in given,
         "return_routed_experts": config.enable_rollout_routing_replay,
-    } | {name: given[name] for name in _SAME_MEANING & given.keys()}
+    } | {name: given[name] for name in AS_IN_VLLM & given.keys()}
     fields["max_tokens"] = max(1, given.get("max_tokens", given.get("max_new_tokens", budget)))
     return SamplingParams(**fields)
 
