@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 import uvloop
+from msgspec import Struct
 from msgspec.structs import fields
 from tqdm import tqdm
 
@@ -76,8 +77,12 @@ class _Run:
         return lines, [sample.finish_reason for sample in assembly.samples]
 
 
+def _flags_of(kind: type[Struct], flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in kind.__struct_fields__ if name in flags}
+
+
 async def _generate(flags: dict[str, Any], params: SamplingParams, total: int, output: Output) -> None:
-    options = EngineOptions.parse(**{name: flags[name] for name in EngineOptions.__struct_fields__ if name in flags})
+    options = EngineOptions.parse(**_flags_of(EngineOptions, flags))
     entries = partial(read_prompts, flags["prompts"], flags["prompt_key"])
     engine, text = await start_with_text(options, WHOLE_HOST)
     try:
@@ -101,7 +106,7 @@ async def _generate(flags: dict[str, Any], params: SamplingParams, total: int, o
 
 
 def run_generate(flags: dict[str, Any]) -> None:
-    params = SamplingParams(**{name: flags[name] for name in SamplingParams.__struct_fields__ if name in flags})
+    params = SamplingParams(**_flags_of(SamplingParams, flags))
     paths = [path for path in (flags["prompts"], flags["output"]) if os.path.exists(path)]
     if odd := [path for path in paths if not os.path.isfile(path)]:
         raise InvalidRequest(f"{odd[0]} must be an ordinary file, since it is read more than once")

@@ -21,6 +21,13 @@ Dtype = Annotated[str, Option(help="auto (the checkpoint's), bfloat16, float16 o
 InitialWeights = Annotated[str, Option(help="checkpoint, random, or none to wait for the first sync.")]
 Kernels = Annotated[str, Option(help="auto, triton, flashinfer or reference.")]
 TpSize = Annotated[int, Option(help="Tensor-parallel ranks.")]
+MaxModelLen = Annotated[int | None, Option(help="The most tokens in a prompt and its output.")]
+KvCacheTokens = Annotated[int | None, Option(help="By default, a quarter of the spare memory.")]
+MemoryFraction = Annotated[float | None, Option(help="Of the free memory, for weights and KV.")]
+MaxRunning = Annotated[int | None, Option(help="The most samples in a batch.")]
+Threads = Annotated[int | None, Option(help="CPU threads for each rank.")]
+Deterministic = Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")]
+TrustRemoteCode = Annotated[bool, Option(help="Run code that comes with the model.")]
 
 
 def _sglang(meaning: str, *names: str) -> Any:
@@ -69,18 +76,18 @@ def serve(
     nnodes: Annotated[int, Option(help="Hosts that the tensor-parallel ranks are spread over.")] = 1,
     node_rank: Annotated[int, Option(help="Which of them this is. Node 0 serves.")] = 0,
     dist_init_addr: Annotated[str | None, Option(help="HOST:PORT at which the others join node 0.")] = None,
-    max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its output.")] = None,
-    kv_cache_tokens: Annotated[int | None, Option(help="By default, a quarter of the spare memory.")] = None,
-    memory_fraction: Annotated[float | None, Option(help="Of the free memory, for weights and KV.")] = None,
-    max_running: Annotated[int | None, Option(help="The most samples in a batch.")] = None,
-    threads: Annotated[int | None, Option(help="CPU threads for each rank.")] = None,
+    max_model_len: MaxModelLen = None,
+    kv_cache_tokens: KvCacheTokens = None,
+    memory_fraction: MemoryFraction = None,
+    max_running: MaxRunning = None,
+    threads: Threads = None,
     staging: Annotated[bool | None, Option(help="Sync into a second copy. By default, if it fits.")] = None,
     initial_weights: InitialWeights = "checkpoint",
     kernels: Kernels = "auto",
     speculation: Annotated[bool, Option(help="Check guessed tokens when that saves time.")] = True,
-    deterministic: Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")] = False,
+    deterministic: Deterministic = False,
     timeout: Annotated[float | None, Option(help="Seconds without progress before a wait fails.")] = None,
-    trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
     served_model_name: Annotated[str | None, Option(help="What OpenAI clients call the model.")] = None,
     weight_version: Annotated[str, Option(help="What the dialects call the first weights.")] = "default",
     random_seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed, in their order.")] = None,
@@ -130,14 +137,14 @@ def generate(
     dtype: Dtype = "auto",
     tp_size: TpSize = 1,
     dp_size: Annotated[int, Option(help="Replicas on this host.")] = 1,
-    max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its output.")] = None,
-    kv_cache_tokens: Annotated[int | None, Option(help="By default, a quarter of the spare memory.")] = None,
-    memory_fraction: Annotated[float | None, Option(help="Of the free memory, for weights and KV.")] = None,
-    max_running: Annotated[int | None, Option(help="The most samples in a batch.")] = None,
-    threads: Annotated[int | None, Option(help="CPU threads for each rank.")] = None,
+    max_model_len: MaxModelLen = None,
+    kv_cache_tokens: KvCacheTokens = None,
+    memory_fraction: MemoryFraction = None,
+    max_running: MaxRunning = None,
+    threads: Threads = None,
     kernels: Kernels = "auto",
-    deterministic: Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")] = False,
-    trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,
+    deterministic: Deterministic = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Sample a file of prompts, for evaluation or rejection sampling."""
     from rollout.cli.generate import run_generate
@@ -152,7 +159,7 @@ def doctor(
     dtype: Dtype = "auto",
     tp_size: TpSize = 1,
     kernels: Kernels = "auto",
-    trust_remote_code: Annotated[bool, Option(help="Run code that comes with the model.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Check versions, devices, memory, kernels and each transport, and say how to mend what fails."""
     from rollout.cli.doctor import run_doctor
