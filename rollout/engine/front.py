@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import AsyncGenerator, Awaitable
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,12 @@ from rollout.engine.syncs import Syncs
 from rollout.engine.text import Text
 from rollout.engine.watch import Observer
 from rollout.protocol import commands
-from rollout.protocol.errors import InvalidRequest, RolloutError, StartupError
+from rollout.protocol.errors import RolloutError, StartupError
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.post import host_and_port
 from rollout.protocol.ranks import Control
 from rollout.protocol.results import ReplicaStatus, Status
-from rollout.weights.adapters import accepted_ranks
+from rollout.weights.adapters import check_adapter_size
 
 log = logging.getLogger("rollout")
 
@@ -28,13 +27,6 @@ _CONTROLS: dict[type, Any] = {
     commands.Resume: "resume",
     commands.FlushCache: "flush",
 }
-
-
-def _check_adapter_size(schema: commands.Schema, ranks: dict[str, int]) -> None:
-    """Ranks allocate it before any of its bytes come, and one that runs out of memory ends the engine."""
-    values = sum(rank * sum(schema.adaptable[name]) for name, rank in accepted_ranks(schema, ranks).items())
-    if values > 2**21 and values > 2 * sum(map(math.prod, schema.shapes.values())):
-        raise InvalidRequest(f"adapter would have {values} values, over twice the model's. Merge it, or lower its rank")
 
 
 class Front:
@@ -101,7 +93,7 @@ class Front:
             case commands.Wake():
                 return await self._ranks.ask_loop(Control("wake_weights" if command.weights_only else "wake"))
             case commands.SyncBegin():
-                _check_adapter_size(self._ranks.ready[0].schema, command.adapter)
+                check_adapter_size(self._ranks.ready[0].schema, command.adapter)
                 return await self._syncs.begin(command)
             case commands.SyncConnect():
                 return await self._syncs.connect(command)

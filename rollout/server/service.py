@@ -15,8 +15,9 @@ from rollout.protocol.options import EngineOptions
 from rollout.protocol.results import Status
 from rollout.protocol.wire import MAX_QUEUE
 from rollout.server.gate import STOPPING, Gate
+from rollout.server.labels import Labels
 from rollout.server.monitor import Monitor
-from rollout.server.updates import Labels, Updates
+from rollout.server.updates import Updates
 
 if TYPE_CHECKING:
     from rollout.server.dialect import Run

@@ -1,8 +1,7 @@
-"""A trainer's separate calls, a bucket each, gathered into syncs; and the names that it gives its versions."""
+"""A trainer's separate calls, a bucket each, gathered into syncs."""
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -11,33 +10,9 @@ from rollout.protocol.commands import Announced, InFlight, Schema
 from rollout.protocol.errors import InvalidState, RolloutError, SyncError, some_of
 from rollout.protocol.results import Status
 from rollout.server.gate import Gate
+from rollout.server.labels import Labels
 
 _LEASE_SHARE = 0.9  # we drop a silent update before the engine does, so that the next bucket finds an open sync
-
-
-class Labels:
-    """Tokens carry numbers. Each update gets a number of its own, so that earlier tokens keep theirs."""
-
-    def __init__(self, first: str) -> None:
-        self.names, self.unnamed = {0: first}, set[int]()  # an unnamed version shows the name of the one before
-        self._highest = 0
-
-    def __getitem__(self, version: int) -> str:
-        return self.names.get(version, str(version))
-
-    def number_for(self, name: str | None, current: int) -> int:
-        """A name that is a number is that number, unless that or a higher one has been used."""
-        number = int(name) if name and re.fullmatch("[0-9]{1,18}", name) else 0
-        self._highest = max(self._highest + 1, current + 1, number)
-        return self._highest
-
-    def give(self, version: int, name: str | None, previous: int) -> None:
-        self.names[version] = self[previous] if name is None else name
-        (self.unnamed.add if name is None else self.unnamed.discard)(version)
-
-    def forget(self, version: int) -> None:
-        self.names.pop(version, None)
-        self.unnamed.discard(version)
 
 
 @dataclass

@@ -3,12 +3,14 @@
 The weight NAME gets the update NAME.lora_B @ NAME.lora_A. The sender folds any scale into the first.
 """
 
+import math
 from typing import NamedTuple
 
 import msgspec
 
 from rollout.kernels.interface import Ops, Weight
 from rollout.protocol.commands import Schema
+from rollout.protocol.errors import InvalidRequest
 from rollout.weights.layout import Copy, Layout
 
 DOWN, UP = FACTORS = (".lora_A", ".lora_B")
@@ -18,6 +20,13 @@ def accepted_ranks(schema: Schema, proposed: dict[str, int]) -> dict[str, int]:
     """The sender has to merge the other updates."""
     ranks = {part: rank for name, rank in proposed.items() for part in schema.part_names(name)}
     return {part: rank for part, rank in ranks.items() if part in schema.adaptable}
+
+
+def check_adapter_size(schema: Schema, ranks: dict[str, int]) -> None:
+    """Ranks allocate it before any of its bytes come, and one that runs out of memory ends the engine."""
+    values = sum(rank * sum(schema.adaptable[name]) for name, rank in accepted_ranks(schema, ranks).items())
+    if values > 2**21 and values > 2 * sum(map(math.prod, schema.shapes.values())):
+        raise InvalidRequest(f"adapter would have {values} values, over twice the model's. Merge it, or lower its rank")
 
 
 def with_adapter(schema: Schema, ranks: dict[str, int]) -> Schema:
