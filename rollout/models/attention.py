@@ -47,15 +47,10 @@ class LatentAttention:
     """Caches one compressed vector a token. Queries are taken into its space, and results out of it, head by head."""
 
     def __init__(self, model: Model, layer: int, block: str) -> None:
-        config, shard, layout, hidden, heads = (
-            model.config,
-            model.shard,
-            model.layout,
-            model.config.hidden_size,
-            model.config.heads,
-        )
-        assert config.latent
-        self._latent, self._shard, self._layer = latent, _, _ = config.latent, shard, layer
+        config, shard, layout = model.config, model.shard, model.layout
+        hidden, heads, latent = config.hidden_size, config.heads, config.latent
+        assert latent
+        self._latent, self._shard, self._layer = latent, shard, layer
         queries, values = heads.query * (latent.plain_size + config.rope.size), heads.query * latent.value_size
         if rank := latent.query_rank:
             model.add_linear(f"{layer}.q_down", f"{block}.q_a_proj.weight", (rank, hidden), bias=config.qkv_bias)
@@ -71,9 +66,8 @@ class LatentAttention:
             is_own = head in shard.part(heads.query)
             for kind, size in (("key", latent.plain_size), ("value", latent.value_size)):
                 parts.append(f"{name}[{kind} {head}]")
-                layout.add(
-                    f"{layer}.{kind}_up", parts[-1], (size, heads.latent), range(size * is_own), None, kind == "key"
-                )
+                rows = range(size if is_own else 0)
+                layout.add(f"{layer}.{kind}_up", parts[-1], (size, heads.latent), rows, transposed=kind == "key")
                 if is_own:
                     layout.end_group(f"{layer}.{kind}_up")
         layout.wholes[name] = Whole((heads.query * latent.plain_size + values, heads.latent), parts)

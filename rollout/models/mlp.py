@@ -21,9 +21,8 @@ class DenseMlp:
 
     def forward(self, step: Pass) -> None:
         buffers, gated = step.buffers, step.buffers["gated"][:, : self._width]
-        step.ops.silu_gate(
-            step.batch.rows, step.linear(f"{self._layer}.gate_up", buffers["normed"], buffers["gate_up"]), gated
-        )
+        gate_up = step.linear(f"{self._layer}.gate_up", buffers["normed"], buffers["gate_up"])
+        step.ops.silu_gate(step.batch.rows, gate_up, gated)
         step.linear(f"{self._layer}.down", gated, buffers["update"], biased=self._is_first)
 
 
@@ -37,6 +36,12 @@ def expert_wholes(block: str, experts: int, size: int, hidden: int) -> dict[str,
         f"{block}.gate_up_proj": Whole((experts, 2 * size, hidden), names("gate", "up")),
         f"{block}.down_proj": Whole((experts, hidden, size), names("down")),
     }
+
+
+def _name_on_disk(name: str, stored_as: tuple[str, str, str, str]) -> str:
+    for usual, theirs in zip(("mlp", "gate_proj", "up_proj", "down_proj"), stored_as, strict=True):
+        name = name.replace(f".{usual}.", f".{theirs}.")
+    return name
 
 
 class MixtureMlp:
@@ -60,16 +65,11 @@ class MixtureMlp:
             layout.add(f"{layer}.experts_down", f"{block}.experts.{expert}.down_proj.weight", (hidden, size), None, own)
             layout.end_group(f"{layer}.experts_up")
             layout.end_group(f"{layer}.experts_down")
-        layout.wholes |= (wholes := expert_wholes(f"{block}.experts", experts, size, hidden))
-        for name in (
-            [f"{block}.gate.weight", *(n for w in wholes.values() for n in w.parts)] if mixture.stored_as else ()
-        ):
-            stored = name
-            for usual, theirs in zip(
-                ("mlp", "gate_proj", "up_proj", "down_proj"), mixture.stored_as or (), strict=True
-            ):
-                stored = stored.replace(f".{usual}.", f".{theirs}.")
-            layout.wholes[stored] = Whole(layout.places[name].shape, [name])
+        wholes = expert_wholes(f"{block}.experts", experts, size, hidden)
+        layout.wholes |= wholes
+        if mixture.stored_as:
+            for name in (f"{block}.gate.weight", *(part for whole in wholes.values() for part in whole.parts)):
+                layout.wholes[_name_on_disk(name, mixture.stored_as)] = Whole(layout.places[name].shape, [name])
         shared = f"{block}.{mixture.shared_name}"
         self._shared = DenseMlp(model, layer, shared, mixture.shared_size) if mixture.shared_size else None
         model.reserve(

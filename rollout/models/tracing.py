@@ -25,6 +25,21 @@ def _window_of(mask: Any, positions: int) -> int:
     return window % positions
 
 
+def _put_stand_ins(model: Any) -> None:
+    """Cheap functions of the right shapes, so that the model runs without its weights."""
+    generator = torch.Generator().manual_seed(0)
+    for holder in list(holders(model)):
+        if holder.is_matrix:
+            outputs, inputs = holder.tensor.shape[:: -1 if holder.is_transposed else 1]
+            picks = torch.randint(inputs, (outputs,), generator=generator)
+            phases = torch.rand(inputs, generator=generator)
+            holder.put_matrix(phases, lambda x, p=picks: x[:, p].tanh(), lambda ids, p=phases: (ids[:, None] * p).cos())  # type: ignore[misc]
+        elif holder.tensor.is_floating_point():
+            holder.put((torch.rand(holder.tensor.shape[-1:], generator=generator) / 2).expand(holder.tensor.shape))
+        else:
+            raise ValueError(f"{holder.name} is of dtype {holder.tensor.dtype}")
+
+
 def traced_fields(config: Any) -> dict[str, Any]:
     calls: list[tuple[Heads, Any, dict[str, Any]]] = []
 
@@ -38,21 +53,9 @@ def traced_fields(config: Any) -> dict[str, Any]:
         raise ValueError("it is an encoder, or has no causal language model in transformers")
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         raise ValueError("its rope_type is longrope, which only native families have")
-    model, generator = hollow_model(config, attend, lambda **settings: settings), torch.Generator().manual_seed(0)
-    renamed_on_disk(model)
-    for holder in list(holders(model)):
-        if holder.is_matrix:
-            outputs, inputs = holder.tensor.shape[:: -1 if holder.is_transposed else 1]
-            picks, phases = (
-                torch.randint(inputs, (outputs,), generator=generator),
-                torch.rand(inputs, generator=generator),
-            )
-            holder.put_matrix(phases, lambda x, p=picks: x[:, p].tanh(), lambda ids, p=phases: (ids[:, None] * p).cos())  # type: ignore[misc]
-        elif holder.tensor.is_floating_point():
-            holder.put((torch.rand(holder.tensor.shape[-1:], generator=generator) / 2).expand(holder.tensor.shape))
-        else:
-            raise ValueError(f"{holder.name} is of dtype {holder.tensor.dtype}")
-
+    model = hollow_model(config, attend, lambda **settings: settings)
+    renamed_on_disk(model)  # which refuses ambiguous names
+    _put_stand_ins(model)
     rows, order = torch.arange(_TOKENS), torch.arange(_TOKENS).flip(0).roll(2)
     with torch.no_grad():
         try:
