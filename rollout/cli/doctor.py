@@ -33,7 +33,9 @@ def _check(name: str, remedy: str, failures: list[str] | None = None) -> Iterato
         yield
     except Exception as error:
         print(f"FAILED {error if isinstance(error, RolloutError) else repr(error)}\n{'':<11}Remedy: {remedy}")
-        sys.exit(1) if failures is None else failures.append(name)
+        if failures is None:
+            sys.exit(1)
+        failures.append(name)
 
 
 def _examine(model: str, flags: dict[str, Any], failures: list[str]) -> None:
@@ -67,10 +69,8 @@ def _examine(model: str, flags: dict[str, Any], failures: list[str]) -> None:
         print(f"ok     {type(ops).__name__} agrees with its reference in {ops.weight_dtype}")
     with _check("memory", "End what else holds the device's memory, raise --tp-size, or use --dtype bfloat16"):
         free = min(machine.free_bytes(device, ranks) for device in devices)
-        plan, least = (
-            memory_plan.plan_memory(options, config, ops, free),
-            memory_plan.Needs(options, config, ops, ranks),
-        )
+        plan = memory_plan.plan_memory(options, config, ops, free)
+        least = memory_plan.Needs(options, config, ops, ranks)
         sizes = {"free": free, "weights": least.weights, "second copy": least.weights * plan.staging}
         sizes |= {"to work in": least.working, "KV": least.page * plan.limits.pages}
         print("ok     GB a rank:", ", ".join(f"{size / 1e9:.2f} {name}" for name, size in sizes.items()))

@@ -26,6 +26,13 @@ _SGLANG_NAMES = {
 _REPORTED = ("host", "base_gpu_id", "mem_fraction_static", "enable_memory_saver")  # slime compares them with its own
 
 
+def _started_by_torchrun() -> bool:
+    """Whether torchrun has started this process and others. A trainer's child only inherits its parent's variables."""
+    if not os.environ.get("TORCHELASTIC_RUN_ID") or os.environ["WORLD_SIZE"] == "1":
+        return False
+    return "TORCHELASTIC_RUN_ID" not in psutil.Process().parent().environ()
+
+
 def _torchrun_nodes(flags: dict[str, Any]) -> dict[str, Any]:
     """Each process that torchrun starts is a node. The first tells the others a free port through torchrun's store."""
     from torch.distributed import rendezvous
@@ -62,13 +69,8 @@ def run_server(given: dict[str, Any]) -> None:
     flags, keys = _engine_flags(given), Keys(given["api_key"], given["admin_key"])
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     run.log.setLevel(logging.INFO)
-    share, launcher = WHOLE_HOST, os.environ.get("TORCHELASTIC_RUN_ID")
-    # A trainer's child inherits torchrun's variables, but its parent has them too.
-    if (
-        launcher
-        and os.environ["WORLD_SIZE"] != "1"
-        and "TORCHELASTIC_RUN_ID" not in psutil.Process().parent().environ()
-    ):
+    share = WHOLE_HOST
+    if _started_by_torchrun():
         flags |= _torchrun_nodes(flags)
         share = HostShare(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
     options = EngineOptions.parse(**flags)

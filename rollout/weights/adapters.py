@@ -59,11 +59,9 @@ class AdapterCopy(Copy):
         self.ranks, self.ups = ranks, dict[str, list[UpFactor]]()  # by parameter
         for name, place in places.items():
             first_input, first_output = layout.places[name + DOWN].parameter_row, place.parameter_row
-            spans = (
-                slice(first_input, first_input + ranks[name]),
-                slice(first_output, first_output + place.parameter_rows),
-            )
-            self.ups.setdefault(place.parameter, []).append(UpFactor(spans[0], self.weights[name + UP], spans[1]))
+            low_rank = slice(first_input, first_input + ranks[name])
+            written = slice(first_output, first_output + place.parameter_rows)
+            self.ups.setdefault(place.parameter, []).append(UpFactor(low_rank, self.weights[name + UP], written))
 
     @property
     def widest_rank(self) -> int:

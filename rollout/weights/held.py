@@ -30,7 +30,8 @@ def without_held(pairs: list[tuple[str, Source]], opened: SyncOpened, crew: Crew
         if own.device not in scratch:
             size = _CPU_SCRATCH_BYTES if own.device.type == "cpu" else opened.bucket_bytes
             scratch[own.device] = torch.empty(size, dtype=torch.uint8, device=own.device)
-        width, room = 1 if own.flat else own.shape[1:].numel(), scratch[own.device].view(ledger.dtype_of(name))
+        width = 1 if own.flat else own.shape[1:].numel()
+        room = scratch[own.device].view(ledger.dtype_of(name))
         index = own.first_row * width + own.first_column
         for rows in own.part.split(len(room) // width):
             checked_copy(rows, room[: rows.numel()].view(rows.shape), index, width, partial(ledger.tally, name))

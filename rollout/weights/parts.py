@@ -58,10 +58,8 @@ def _unmerged(name: str, source: Merged) -> Iterator[tuple[str, Source]]:
     if not source.is_bare:
         yield name, source.base
     yield name + DOWN, down
-    yield (
-        name + UP,
-        dataclasses.replace(up, part=up.part.float() * scale) if isinstance(up, Sharded) else up.float() * scale,
-    )
+    scaled = dataclasses.replace(up, part=up.part.float() * scale) if isinstance(up, Sharded) else up.float() * scale
+    yield name + UP, scaled
 
 
 def in_parts(pairs: Iterable[tuple[str, Source]], schema: Schema) -> Iterator[tuple[str, Source]]:

@@ -175,8 +175,9 @@ class Sync:
                 row, part = slice_of(values, start, kept) if kept else (start, values)
                 if len(part):
                     target = buckets[slot, offset : offset + part.numel() * dtype.itemsize]
-                    index, counts = row * width + (kept.first_column if kept else 0), canonical not in copies
-                    tally = partial(self._ledger.tally, name if (counts if kept else is_first) else None)
+                    index = row * width + (kept.first_column if kept else 0)
+                    is_counted = canonical not in copies if kept else is_first
+                    tally = partial(self._ledger.tally, name if is_counted else None)
                     checked_copy(part, target.view(dtype).view(part.shape), index, width, tally)
             self._pieces.append(Piece(name, dtype_name(dtype), shape, start, len(rows), offset))
 

@@ -97,10 +97,8 @@ def model_ranks(model: nn.Module) -> list[int]:
     """The ranks that train a model together; none for an ordinary one."""
     if not dist.is_available() or not dist.is_initialized():
         return []
-    units, wrappers = (
-        _fsdp_units(model),
-        (m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)),
-    )
+    units = _fsdp_units(model)
+    wrappers = (m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel))
     groups = [dist.group.WORLD if hasattr(unit, "_inter_node_pg") else unit.process_group for unit in units[:1]]
     groups += (wrapper.process_group for wrapper in wrappers)
     for module in _fsdp2_units(model):  # a forward pass can leave its parameters whole, and in its compute dtype

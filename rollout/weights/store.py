@@ -148,7 +148,9 @@ class WeightStore:
             old.arena.bytes.copy_(new.arena.bytes)
         elif new or (old and written >= old.ranks.keys()):
             _release(old)
-            self.adapter, self._staged_adapter = new, None if new else self._staged_adapter
+            self.adapter = new
+            if new:
+                self._staged_adapter = None
         elif old:
             for name in written & old.ranks.keys():
                 old.weights[name + UP].data.zero_()

@@ -45,7 +45,8 @@ def choose_ops(
 
 
 def check_kernels(ops: Ops, config: ModelConfig, shard: Shard) -> None:
-    window, routing = 40 if any(config.windows) else 0, config.mixture.routing if config.mixture else None
+    window = 40 if any(config.windows) else 0
+    routing = config.mixture.routing if config.mixture else None
     if name := first_wrong_kernel(ops, shard.heads, config.hidden_size, window, config.vocab_size, routing):
         raise StartupError(
             f"The {name} kernel of {type(ops).__name__} disagrees with its reference on {ops.device} in "

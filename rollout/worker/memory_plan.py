@@ -60,10 +60,8 @@ class Needs:
     """The least that the largest of `ranks` ranks takes, in bytes. It comes from the config alone."""
 
     def __init__(self, options: EngineOptions, config: ModelConfig, ops: Ops, ranks: int) -> None:
-        model, length = (
-            model_of(config, shard_of(config, ranks - 1, ranks)),
-            options.max_model_len or config.max_positions,
-        )
+        model = model_of(config, shard_of(config, ranks - 1, ranks))
+        length = options.max_model_len or config.max_positions
         step_tokens = max(_STEP_TOKENS[ops.device.type], options.max_running)
         self.limits = Limits(PAGE_TOKENS, 0, length, options.max_running, step_tokens, config.rope.short_positions)
         self.weights = arena_bytes(weight_blocks(model.layout, ops))

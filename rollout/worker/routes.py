@@ -1,6 +1,7 @@
 """The experts that were chosen at each cached position. They are kept by page, so a shared prefix has them too."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 from torch import Tensor
@@ -40,7 +41,7 @@ class Routes:
             pages[written] = chosen.numpy()
             for source, target in step.page_copies:
                 pages[target] = pages[source]
-            id_bytes = 1 if pages.itemsize == 1 else 2
-            return {o: RoutedExperts(*self._shape, id_bytes, bytearray(pages[at])) for o, at in wanted.items()}  # type: ignore[arg-type]
+            id_bytes: Literal[1, 2] = 1 if pages.itemsize == 1 else 2
+            return {o: RoutedExperts(*self._shape, id_bytes, bytearray(pages[at])) for o, at in wanted.items()}
 
         return read

@@ -30,14 +30,16 @@ class Runner:
         self._arena = Arena(list(blocks.values()), ops.device)
         buffers = dict(zip(blocks, self._arena.tensors, strict=True))
         self._kv, self._logits = buffers["kv"], buffers["logits"][:, : config.vocab_size]
-        pages, chosen = -(-limits.max_model_len // limits.page_tokens), mixture.routing.chosen if mixture else 0
+        pages = -(-limits.max_model_len // limits.page_tokens)
+        chosen = mixture.routing.chosen if mixture else 0
         self._batch = Batch.empty(ops.device, limits.step_tokens, limits.max_running, pages, chosen)
         self._page_table = np.zeros((limits.max_running, pages), np.int32)
         self._buffers = {name: buffers[name][:, : buffer.width] for name, buffer in model.buffers.items()}
         self._cos_sin = config.rope.table(limits.max_model_len).to(ops.device)
         self._sampler = Sampler(ops, self._batch, self._logits, buffers["seen"])
-        has_routes = mixture and mixture.layers and not model.shard.rank
-        self._routes = Routes(mixture, limits, buffers["routes"]) if mixture and has_routes else None
+        self._routes: Routes | None = None
+        if mixture and mixture.layers and not model.shard.rank:
+            self._routes = Routes(mixture, limits, buffers["routes"])
         self._launched: deque[tuple[Callable[[], None], Results]] = deque()
         self._asleep = False
         self.has_weights = False
