@@ -58,8 +58,9 @@ async def _read_body(request: web.Request, patience: float) -> None:
     reading, seen = asyncio.create_task(request.read()), -1
     try:
         while not reading.done():
-            if seen == (seen := request.content.total_bytes):
+            if seen == request.content.total_bytes:
                 raise web.HTTPRequestTimeout(text=f"The body stopped after {seen} bytes, for {patience:g} s")
+            seen = request.content.total_bytes
             await asyncio.wait([reading], timeout=patience)
         reading.result()
     except web.RequestPayloadError:
@@ -80,13 +81,15 @@ def make_app(service: asyncio.Task[Service], monitor: Monitor, keys: Keys, timeo
                 await _read_body(request, timeout)
             response = await handler(request)
         except web.HTTPClientError as error:
-            response = _refusal(request, failure := Failure("InvalidRequest", error.text or error.reason), error.status)
+            failure = Failure("InvalidRequest", error.text or error.reason)
+            response = _refusal(request, failure, error.status)
         except Exception as error:
             if request.writer.output_size:  # a stream has begun, so all that is left is to cut it
                 raise
             if not isinstance(error, RolloutError):
                 log.exception("A request has met a bug")
-            response = _refusal(request, failure := Failure.of(error), getattr(error, "http_status", 500))
+            failure = Failure.of(error)
+            response = _refusal(request, failure, getattr(error, "http_status", 500))
         if response.status == 429:
             response.headers["Retry-After"] = str(RETRY_SECONDS)
         monitor.answered(route.resource.canonical if route.resource else "unknown", response.status, failure)

@@ -92,7 +92,10 @@ class Output:
             if last:
                 with_last = stream.push(*last) + stream.flush()
                 self.matched = stream.stop or self.matched
-                ending = with_last + stream.stop if self._keep_stop else with_last if stream.stopped else ending
+                if self._keep_stop:
+                    ending = with_last + stream.stop
+                elif stream.stopped:
+                    ending = with_last
             delta.text += ending
         self.sample.add(delta)
 
@@ -152,7 +155,9 @@ class Run:
 
         names, spans, start = {version: name(version) for version in set(sample.weight_versions)}, [], 0
         for label, tokens in itertools.groupby(sample.weight_versions, names.get):
-            spans.append({"version": label, "start": start, "end": (start := start + len(list(tokens)))})
+            end = start + len(list(tokens))
+            spans.append({"version": label, "start": start, "end": end})
+            start = end
         return spans
 
 

@@ -39,6 +39,14 @@ def _one_line(text: str) -> str:
     return "".join(each if each.isprintable() else " " for each in text[:500])
 
 
+def _log_progress(earlier: dict[str, float], point: dict[str, float], status: Status) -> None:
+    rate = (point["tokens"] - earlier["tokens"]) / (point["time"] - earlier["time"])
+    if rate or not (status.paused or status.asleep):
+        use = 100 * point["kv_tokens_used"] / status.kv_cache_tokens
+        figures = (rate, point["running"], point["waiting"], use, status.version)
+        log.info("%.0f tokens/s, %d running, %d waiting, KV %.0f%%, version %d", *figures)
+
+
 class Monitor(Observer):
     def __init__(self) -> None:
         self.status: Status | None = None
@@ -47,7 +55,8 @@ class Monitor(Observer):
         self.syncs: deque[dict[str, Any]] = deque(maxlen=200)
         self.samples: deque[tuple[int, FinishReason]] = deque(maxlen=4096)
         self._totals = dict.fromkeys(_COUNTED, 0)  # they never fall, as a restarted replica's do
-        self._aborted, self._logged = ("", ""), dict[tuple[str, int], float]()
+        self._aborted_id = self._aborted_cause = ""  # of the last aborted sync
+        self._quiet_until: dict[tuple[str, int], float] = {}  # by route and status
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         ours: dict[str, Any] = {"namespace": "rollout", "registry": self.registry}
@@ -78,17 +87,19 @@ class Monitor(Observer):
         )
 
     def sync_aborted(self, sync_id: str, cause: str) -> None:
-        if self.status and sync_id != self._aborted[0]:  # not the first load, and once for all replicas
-            self._aborted = (sync_id, cause)
+        if self.status and sync_id != self._aborted_id:  # not the first load, and once for all replicas
+            self._aborted_id, self._aborted_cause = sync_id, cause
             self.syncs.append({"time": time.time(), "error": _one_line(cause)})
             self._sync_outcomes.labels("aborted").inc()
             log.info("A sync was aborted: %s", _one_line(cause))
 
     def answered(self, route: str, status: int, failure: Failure | None) -> None:
         self._requests.labels(route, status).inc()
-        is_news = failure and route != "/health" and not (self._aborted[1] and self._aborted[1] in failure.message)
-        if failure and is_news and time.monotonic() >= self._logged.get((route, status), 0):
-            self._logged[route, status] = time.monotonic() + _LOG_SECONDS
+        if not failure or route == "/health":
+            return
+        is_logged_already = self._aborted_cause and self._aborted_cause in failure.message
+        if not is_logged_already and time.monotonic() >= self._quiet_until.get((route, status), 0):
+            self._quiet_until[route, status] = time.monotonic() + _LOG_SECONDS
             log.info("%s answered %d: %s", route, status, _one_line(failure.message))
 
     async def look(self, engine: "Gate") -> dict[str, float] | None:
@@ -112,12 +123,9 @@ class Monitor(Observer):
                 if (point := await self.look(engine)) and self.status:
                     self.points.append(point)
                     logged = logged or point
-                    if (seconds := point["time"] - logged["time"]) >= _LOG_SECONDS:
-                        rate, logged = (point["tokens"] - logged["tokens"]) / seconds, point
-                        use = 100 * point["kv_tokens_used"] / self.status.kv_cache_tokens
-                        if rate or not (self.status.paused or self.status.asleep):
-                            figures = (rate, point["running"], point["waiting"], use, self.status.version)
-                            log.info("%.0f tokens/s, %d running, %d waiting, KV %.0f%%, version %d", *figures)
+                    if point["time"] - logged["time"] >= _LOG_SECONDS:
+                        _log_progress(logged, point, self.status)
+                        logged = point
 
 
 MONITOR = web.AppKey("monitor", Monitor)

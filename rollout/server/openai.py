@@ -7,7 +7,7 @@ import itertools
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -125,6 +125,11 @@ def _chat_ids(service: Service, body: ChatBody) -> list[Any]:
         raise InvalidRequest(f"messages cannot be tokenised ({type(error).__name__}: {error})") from error
 
 
+def _by_token(part: Completion) -> Iterator[tuple[int, float, dict[int, float]]]:
+    """Each token's id, logprob and top logprobs."""
+    return zip(part.token_ids, part.logprobs, part.top_logprobs or itertools.repeat({}), strict=False)
+
+
 class _Answer:
     """Words a run's samples, whole or as they come."""
 
@@ -150,7 +155,8 @@ class _Answer:
         return {"usage": {"prompt_tokens": prompt, "completion_tokens": drawn, "total_tokens": prompt + drawn}}
 
     def _with_choices(self, parts: list[tuple[int, Completion]]) -> dict[str, Any]:
-        body, answer = self._body, self._head | {"choices": (choices := list[Any]())}
+        choices: list[dict[str, Any]] = []
+        body, answer = self._body, self._head | {"choices": choices}
         for index, part in parts:
             output, is_first = self._run.outputs[index], index not in self._offsets
             self._offsets.setdefault(index, 0)
@@ -184,14 +190,16 @@ class _Answer:
             spelt = None if "\ufffd" in spelling else list(spelling.encode())
             return {"token": self._token(id), "logprob": logprob, "bytes": spelt}
 
-        rows = zip(part.token_ids, part.logprobs, part.top_logprobs or itertools.repeat({}), strict=False)
-        return {"content": [entry(id, p) | {"top_logprobs": [entry(*e) for e in top.items()]} for id, p, top in rows]}
+        content = [
+            entry(id, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
+            for id, logprob, top in _by_token(part)
+        ]
+        return {"content": content}
 
     def _logprobs(self, index: int, part: Completion) -> dict[str, Any]:
         tokens = list(map(self._token, part.token_ids))
         *offsets, self._offsets[index] = itertools.accumulate(map(len, tokens), initial=self._offsets[index])
-        rows = zip(part.token_ids, part.logprobs, part.top_logprobs or itertools.repeat({}), strict=False)
-        tops = [{self._token(i): value for i, value in (*top.items(), (id, p))} for id, p, top in rows]
+        tops = [{self._token(i): value for i, value in (*top.items(), (id, p))} for id, p, top in _by_token(part)]
         return {"tokens": tokens, "token_logprobs": part.logprobs, "top_logprobs": tops, "text_offset": offsets}
 
 

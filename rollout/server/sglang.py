@@ -115,8 +115,15 @@ async def _from_distributed(service: Service, body: Bucket) -> Any:
         raise InvalidRequest("names, dtypes and shapes must be equally long")
     dtypes = (dtype.removeprefix("torch.") for dtype in body.dtypes)
     tensors = list(map(commands.Announced, body.names, dtypes, body.shapes))
-    settings = (bool(body.load_format), body.weight_version, body.flush_cache, body.abort_all_requests)
-    return _done(await service.updates.receive(body.group_name, tensors, *settings))
+    message = await service.updates.receive(
+        body.group_name,
+        tensors,
+        flattened=bool(body.load_format),
+        label=body.weight_version,
+        last=body.flush_cache,
+        abort=body.abort_all_requests,
+    )
+    return _done(message)
 
 
 async def _from_disk(service: Service, body: Folder) -> Any:

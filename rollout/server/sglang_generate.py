@@ -84,7 +84,8 @@ def is_meant(body: bytes) -> bool:
 
 def _params(body: GenerateBody, sampling: Sampling) -> SamplingParams:
     scores_prompt = body.return_logprob and body.logprob_start_len >= 0
-    top, returns_nucleus = body.top_logprobs_num * body.return_logprob, sampling.custom_params.return_top_p_token_ids
+    top = body.top_logprobs_num if body.return_logprob else 0
+    returns_nucleus = sampling.custom_params.return_top_p_token_ids
     if sampling.top_k == 0:
         raise InvalidRequest("top_k must be -1, which is off, or at least 1")
     if scores_prompt and (top or (body.stream and sampling.n > 1)):

@@ -97,7 +97,9 @@ class Updates:
                 await self._drop("it was begun again", update.announced)
                 update.announced = set()
             update.announced |= names
-            update.label, update.lapsed = update.label if label is None else label, False
+            update.lapsed = False
+            if label is not None:
+                update.label = label
             try:
                 sync = update.sync = update.sync or await self._open(group, status, abort)
                 if abort:
@@ -106,7 +108,10 @@ class Updates:
                     commands.SyncReceive(sync_id=sync.sync_id, group=group, tensors=tensors, flattened=flattened)
                 )
             except RolloutError as error:
-                await (self._start_over() if is_open_ended and last else self._drop(str(error), self._schema.shapes))
+                if is_open_ended and last:
+                    await self._start_over()
+                else:
+                    await self._drop(str(error), self._schema.shapes)
                 raise
             sync.names |= names
             is_afterthought = not self._canonical(update.announced - self._twins)  # tied, or not needed to generate
