@@ -97,7 +97,9 @@ class Backend(TrainerCallback):
         if self._sleeps and self.client and not self._asleep:
             discard = not hasattr(self._trainer.model, "peft_config")  # an adapter's base would have to be sent again
             self._by_lead(lambda: self._engine.sleep(discard_weights=discard), None)
-            self._asleep, self._synced_step = True, None if discard else self._synced_step
+            self._asleep = True
+            if discard:
+                self._synced_step = None
 
     def on_train_begin(self, *arguments: Any, **state: Any) -> None:
         if self._group and not self._trainer.is_deepspeed_enabled and not model_ranks(self._trainer.model_wrapped):
@@ -140,7 +142,8 @@ class Backend(TrainerCallback):
     def _next_params(self) -> SamplingParams:
         """The seed follows from the place in the run, so a resumed run draws what an unbroken one would."""
         phase = (self._trainer.state.global_step, self._trainer.model.training)
-        self._phase, self._calls_in_phase = phase, self._calls_in_phase + 1 if phase == self._phase else 0
+        self._calls_in_phase = self._calls_in_phase + 1 if phase == self._phase else 0
+        self._phase = phase
         params = sampling_params(self._trainer, self._with_masks)
         return replace(params, seed=random.Random(f"{params.seed} {phase} {self._calls_in_phase}").getrandbits(63))
 

@@ -24,7 +24,8 @@ def sampling_params(trainer: Any, with_masks: bool) -> SamplingParams:
     fields |= {"max_tokens": trainer.max_completion_length, "seed": args.seed, "return_sampling_mask": with_masks}
     fields |= {name: extra[name] for name in extra.keys() & AS_IN_VLLM} | greedy
     if ends is not None:  # transformers takes these in place of the model's own
-        fields["ignore_eos"], ends = True, [ends] if isinstance(ends, int) else ends
+        fields["ignore_eos"] = True
+        ends = [ends] if isinstance(ends, int) else ends
     elif not fields.get("ignore_eos"):
         ends = trainer.eos_token_ids
     fields["stop_token_ids"] = [*(ends or ()), *(fields.get("stop_token_ids") or ())]

@@ -20,7 +20,8 @@ class ServerAdapter(BaseRollout):
         super().__init__(config, model_config, device_mesh)
         size = self.config.tensor_model_parallel_size * self.config.data_parallel_size
         place, rank = divmod(int(os.environ["RANK"]), size)
-        self.replica_rank, self.is_leader_rank = place if replica_rank is None else replica_rank, rank == 0
+        self.replica_rank = place if replica_rank is None else replica_rank
+        self.is_leader_rank = rank == 0
         self._client: RolloutClient | None = None
 
     @functools.cached_property

@@ -98,7 +98,10 @@ class Server:
     async def abort_all_requests(self, reject_request: bool = False) -> None:
         """Until `resume_generation`, later requests wait or, with `reject_request`, come back empty."""
         self._rejecting = reject_request
-        self._answering.set() if reject_request else self._answering.clear()
+        if reject_request:
+            self._answering.set()
+        else:
+            self._answering.clear()
         unfinished = set(self._running)
         while unfinished:  # an abort can overtake a request on its way to the engine
             await self._client.abort()
