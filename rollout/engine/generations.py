@@ -12,6 +12,7 @@ from rollout.engine.ranks import Ranks
 from rollout.engine.text import Text, TextStream
 from rollout.protocol.commands import Generate, Progress, Started
 from rollout.protocol.errors import InvalidRequest, some_of
+from rollout.protocol.params import SamplingParams
 from rollout.protocol.ranks import Cancel, Request, Submit
 from rollout.protocol.results import Sample, SampleDelta
 
@@ -96,8 +97,9 @@ class Generations:
         requests, limit = [], self._info.max_model_len
         for samples, params in orders:
             prompt, first_id, running = samples[0].prompt_ids, self._next_id, []
-            stops, special = tuple(params.stop or ()), self._text.special_ids if self._text else {}
-            streamed, room = job.streams_tokens or bool(stops), min(limit - len(prompt), params.max_tokens or limit)
+            stops = tuple(params.stop or ())
+            streamed = job.streams_tokens or bool(stops)
+            room = min(limit - len(prompt), params.max_tokens or limit)
             for index, sample in enumerate(samples, len(everything)):
                 if sample.finish_reason:
                     job.outbox.append(SampleDelta(index=index, finish_reason=sample.finish_reason, error=sample.error))
@@ -107,25 +109,27 @@ class Generations:
                 elif len(sample.token_ids) >= room:
                     job.outbox.append(SampleDelta(index=index, finish_reason="length"))
                 else:
-                    stream = (
-                        self._text_stream(sample, stops)[0] if self._text and (streamed or sample.token_ids) else None
-                    )
-                    self._tracks[self._next_id] = job.unfinished[self._next_id] = _Track(
-                        job, index, sample.request_id, stream, length=len(sample.token_ids)
-                    )
+                    stream = None
+                    if self._text and (streamed or sample.token_ids):
+                        stream, _ = self._text_stream(sample, stops)
+                    track = _Track(job, index, sample.request_id, stream, length=len(sample.token_ids))
+                    self._tracks[self._next_id] = job.unfinished[self._next_id] = track
                     self._next_id += 1
                     running.append(sample)
             everything += samples
             if not running:
                 continue
             self._requests[samples[0].request_id] = set(range(first_id, self._next_id))
-            stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_ids)}
-            stop_ids.update(special[stop] for stop in stops if stop in special)  # these never show in the text
             if params.prompt_logprobs and running[0] is not samples[0]:  # the first sibling scores for all
                 params = msgspec.structs.replace(params, prompt_logprobs=False)
             seeds, outputs = [sample.seed for sample in running], [sample.token_ids for sample in running]
-            requests.append(Request(first_id, prompt, params, seeds, outputs, stop_ids, streamed))
+            requests.append(Request(first_id, prompt, params, seeds, outputs, self._stop_ids(params), streamed))
         return everything, requests
+
+    def _stop_ids(self, params: SamplingParams) -> set[int]:
+        ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_ids)}
+        special = self._text.special_ids if self._text else {}  # these never show in the text
+        return ids | {special[stop] for stop in params.stop or () if stop in special}
 
     def _deliver(self, deltas: list[SampleDelta]) -> None:
         overshot = []
