@@ -75,6 +75,7 @@ def test_an_adapter_can_come_without_its_model_and_a_bad_one_changes_nothing(eng
     assert_serves(engine, trainer)
 
 
+@pytest.mark.slow
 def test_small_updates_survive_on_a_bfloat16_base_on_two_ranks():
     settings = {"init_lora_weights": True, "target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]}
     trainer, exact = adapted(tiny_model("qwen2").bfloat16(), **settings), adapted(tiny_model("qwen2"), **settings)

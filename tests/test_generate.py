@@ -147,6 +147,7 @@ def test_a_straggler_neither_empties_the_engine_nor_fills_memory(tmp_path, monke
     assert [row["prompt_index"] for row in rows_of(tmp_path / "s")] == list(range(500))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_mid_line_with_the_samples_of_one_call(engine, device, tiny_folder, tmp_path):
     ids = [[3 + i] * (1 + i) for i in range(40)]
     prompts, path = jsonl(tmp_path / "p", [{"id": i, "q": each} for i, each in enumerate(ids)]), tmp_path / "s"

@@ -182,6 +182,7 @@ def test_a_step_in_a_bucket_is_the_same_launches_whatever_its_data(family, tiny_
 
 
 @without_gpu
+@pytest.mark.slow
 def test_flashinfer_is_given_the_right_pages_for_prefill_decode_and_cascade(tiny_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_stand_in)
     run, used = flashinfer_stand_in.Wrapper.run, set()

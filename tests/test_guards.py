@@ -255,3 +255,14 @@ def test_samples_go_on_at_another_replica_when_theirs_is_stopped(tiny_folder):
             first.terminate()
             samples = future.result(120)
         assert {(sample.finish_reason, len(sample.token_ids)) for sample in samples} == {("length", LONG.max_tokens)}
+
+
+@pytest.mark.slow
+def test_sigterm_keeps_the_tokens_of_a_batch_that_is_partly_queued(tiny_folder):
+    body = {"input_ids": [[5], [6], [7]], "sampling_params": {"max_new_tokens": None, "ignore_eos": True}}
+    with serving(tiny_folder, "--device", "cpu", "--max-running", 1) as server, ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(ask, server, "POST", "/generate", API, json=body)
+        wait_until(lambda: ask(server, "GET", "/status", API).json()["generated_tokens"])
+        server.terminate()
+        first, *_, last = asked.result().json()
+    assert first["output_ids"] and not last["output_ids"] and last["meta_info"]["finish_reason"]["type"] == "abort"

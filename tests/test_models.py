@@ -61,7 +61,7 @@ def test_each_family_matches_transformers(family, device, tmp_path):
         follows_training(engine, model, PROMPTS, tmp_path / "step", rate=1e-3, max_tokens=40)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_ranks_match_transformers(ranks, tmp_path):
     model = tiny_model("llama", **FAMILIES["llama"] | {"tie_word_embeddings": ranks == 2})
     with Engine(saved(model, tmp_path / "start"), device="cpu", tp_size=ranks) as engine:

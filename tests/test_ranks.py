@@ -64,6 +64,7 @@ def bytes_read(processes):
     return sum(process.io_counters().read_chars for process in processes)
 
 
+@pytest.mark.slow
 def test_four_ranks_read_each_byte_once_and_take_tensors_one_by_one(tmp_path):
     model, other = tiny_model(**WIDE), tiny_model(seed=1, **WIDE)
     size = 4 * model.num_parameters()

@@ -122,6 +122,7 @@ def test_overlapping_syncs_never_share_a_version(pair, pool, model, other):
         assert second.update_weights(model).version == 2
 
 
+@pytest.mark.slow
 def test_an_abort_holds_for_a_frozen_replica_and_a_sync_outlasts_its_return(pair, tiny_folder, model, other):
     with replica(tiny_folder) as doomed, RolloutClient([pair[0].url, doomed.url], timeout=1) as pool:
         pool.update_weights(model)
@@ -143,6 +144,7 @@ def test_with_every_replica_down_each_is_named():
         pool.generate(PROMPTS)
 
 
+@pytest.mark.slow
 def test_dp_size_restarts_a_dead_replica_and_a_stream_goes_on_from_its_last_token(model, other, tmp_path):
     with Engine(saved(model, tmp_path), device="cpu", dp_size=2) as engine:
         engine.update_weights(other)

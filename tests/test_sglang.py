@@ -253,6 +253,29 @@ def test_a_lone_bucket_waits_for_running_samples_and_is_served_at_once(trainer, 
     assert client.status().version == 900
 
 
+def test_a_bucket_with_a_bad_body_spoils_its_update_and_frees_its_trainer(trainer, model, other):
+    first, second, *_ = buckets(other.state_dict())
+    trainer.call("/pause_generation")
+    trainer.send(first)
+    with pytest.raises(RuntimeError, match=r"(?i)connection|pair"):  # and not a timeout
+        trainer.send(second, nonsense=1)
+    assert "nonsense" in trainer.post("/continue_generation").json()["message"]
+    trainer.call("/continue_generation")
+    assert_now(trainer, "0", model)
+
+
+def test_a_pause_may_come_between_the_last_bucket_and_the_end(trainer, client, model, other):
+    running = start(trainer, client, max_new_tokens=3000)
+    trainer.call("/begin_weight_update")
+    trainer.send(other.state_dict(), weight_version="late")
+    trainer.call("/pause_generation", mode="retract")
+    trainer.call("/end_weight_update")
+    trainer.call("/continue_generation")
+    assert_now(trainer, "late", other)
+    trainer.call("/abort_request", abort_all=True)
+    assert assert_drawn_by({"0": model, "late": other}, PROMPT, running.result()) == ["0", "late"]
+
+
 def test_a_refused_bucket_spoils_its_update_but_not_the_next(trainer, client, model, other):
     first, second, *rest = buckets(other.state_dict())
     trainer.call("/pause_generation")

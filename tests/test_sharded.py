@@ -29,9 +29,9 @@ def urls(wide_folder):
 @pytest.mark.parametrize(
     ("ranks", "styles"),
     [
-        (2, "fsdp2 fsdp1"),
+        (2, "fsdp2"),
         pytest.param(1, "fsdp2 ddp", marks=slow),
-        pytest.param(2, "ddp fsdp2-lora fsdp1-lora", marks=slow),
+        pytest.param(2, "ddp fsdp1 fsdp2-lora fsdp1-lora", marks=slow),
         pytest.param(3, "fsdp2 fsdp1", marks=slow),
         pytest.param(4, "hybrid tensor", marks=slow),
     ],
@@ -41,6 +41,7 @@ def test_every_layout_lands_exact_weights(urls, ranks, styles):
         assert [trainer.wait() for trainer in trainers] == [0] * ranks
 
 
+@slow
 def test_a_broadcast_to_two_replicas_is_one_gather_made_a_bucket_at_a_time(urls):
     with trainer_ranks(2, "measure-gather", ",".join(urls)) as trainers:
         carried = [list(map(int, trainer.communicate()[0].split())) for trainer in trainers]

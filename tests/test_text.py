@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SMOL, bits, saved, tiny_model
 from transformers import AutoTokenizer
+from word_models import word_tokenizer
 
 from rollout import Engine, InvalidRequest, SamplingParams
 from rollout.engine.sources import folder_of
@@ -70,3 +71,16 @@ def test_ids_beyond_the_tokenizer_are_accepted_as_they_are_drawn(wordy):
 def test_a_bad_text_prompt_is_named(wordy, prompt):
     with pytest.raises(InvalidRequest, match=r"prompts\[1\]"):
         wordy.generate(["fine", prompt])
+
+
+def test_no_message_is_lost_in_a_template(tmp_path):
+    tokenizer = word_tokenizer(16)
+    tokenizer.save_pretrained(tmp_path)
+    text, question = Text(tmp_path, trust_remote_code=False), {"role": "user", "content": "w9\nw10"}
+    parts = [{"type": "text", "text": "w9"}, {"type": "text", "text": "w10"}]
+    expected = tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
+    assert text.encode(0, [question | {"content": parts}]) == expected
+    assert 11 in text.encode(0, [{"role": "system", "content": "w11"}, question])
+    for bad, named in (({"role": "human"}, "human"), ({"content": [{"type": "image_url"}]}, "image_url")):
+        with pytest.raises(InvalidRequest, match=named):
+            text.encode(0, [question, question | bad])

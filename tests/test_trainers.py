@@ -126,6 +126,7 @@ def test_a_killed_or_frozen_trainer_leaves_the_old_version_and_the_next_succeeds
             client.update_weights(model)
 
 
+@pytest.mark.slow
 def test_ddp_under_torchrun_broadcasts_and_keeps_its_own_group(server, client):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

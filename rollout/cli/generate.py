@@ -82,6 +82,8 @@ def _flags_of(kind: type[Struct], flags: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _generate(flags: dict[str, Any], params: SamplingParams, total: int, output: Output) -> None:
+    # The default can depend on the free memory, which a resumed run must not.
+    flags = flags | {"max_model_len": flags["max_model_len"] or output.earlier_settings().get("max_model_len")}
     options = EngineOptions.parse(**_flags_of(EngineOptions, flags))
     entries = partial(read_prompts, flags["prompts"], flags["prompt_key"])
     engine, text = await start_with_text(options, WHOLE_HOST)

@@ -27,6 +27,7 @@ MemoryFraction = Annotated[float | None, Option(help="Of the free memory, for we
 MaxRunning = Annotated[int | None, Option(help="The most samples in a batch.")]
 Threads = Annotated[int | None, Option(help="CPU threads for each rank.")]
 Deterministic = Annotated[bool, Option(help="Batch-invariant results, as CPU always has.")]
+Timeout = Annotated[float | None, Option(help="Seconds without progress before a wait fails.")]
 TrustRemoteCode = Annotated[bool, Option(help="Run code that comes with the model.")]
 
 
@@ -86,7 +87,7 @@ def serve(
     kernels: Kernels = "auto",
     speculation: Annotated[bool, Option(help="Check guessed tokens when that saves time.")] = True,
     deterministic: Deterministic = False,
-    timeout: Annotated[float | None, Option(help="Seconds without progress before a wait fails.")] = None,
+    timeout: Timeout = None,
     trust_remote_code: TrustRemoteCode = False,
     served_model_name: Annotated[str | None, Option(help="What OpenAI clients call the model.")] = None,
     weight_version: Annotated[str, Option(help="What the dialects call the first weights.")] = "default",
@@ -144,6 +145,7 @@ def generate(
     threads: Threads = None,
     kernels: Kernels = "auto",
     deterministic: Deterministic = False,
+    timeout: Timeout = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Sample a file of prompts, for evaluation or rejection sampling."""

@@ -62,6 +62,11 @@ class Output:
         if not b'{"prompt_index":0,'.startswith(os.pread(file.fileno(), 18, 0)):
             raise self._refusal("was not written by rollout generate")
 
+    def earlier_settings(self) -> dict[str, Any]:
+        self._file.seek(0)
+        settings = _fields_of(self._file.readline()).get("settings")
+        return settings if isinstance(settings, dict) else {}
+
     def line(self, entry: Entry, sibling: int, sample: Sample) -> bytes:
         names = [*_RESULTS, *(name for name in _ON_REQUEST if name in self.settings)]
         results = msgspec.json.encode({name: getattr(sample, name) for name in names})

@@ -164,7 +164,7 @@ class Syncs:
             checksums = _verified(command.checksums, received)
             self._find(sync.id)
             checksums = {self._ready.schema.canonical(name): checksum for name, checksum in checksums.items()}
-            commit = CommitSync(sync.begin.version, sync.begin.epoch, checksums)
+            commit = CommitSync(sync.begin.version, sync.begin.epoch, checksums, command.in_flight)
             committed: Committed = await self._ranks.ask_loop(commit, Committed)
         if not sync.closing:
             self._release(sync)

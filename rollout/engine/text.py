@@ -1,6 +1,7 @@
 """Text at the edge: prompts to token ids, and token ids to text and stop strings."""
 
 import inspect
+import secrets
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from rollout.protocol.errors import InvalidRequest
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 _TEMPLATE_SETTINGS = {"add_generation_prompt", "continue_final_message", "documents"}
 MAX_NESTING = 64
+_MAX_ROLES = 32
 _CHARACTERS_AT_ONCE = 2**18
 
 
@@ -42,13 +44,21 @@ class Text:
         """Raises whatever the template does."""
         for name, value in (("messages", messages), ("tools", tools), ("chat_template_kwargs", variables)):
             _check_nesting(name, value)
-        _check_messages(messages)
+        messages = list(map(_checked_message, messages))
         render, variables = self._tokenizer.apply_chat_template, {"add_generation_prompt": True} | variables
         if reserved := variables.keys() & inspect.signature(render).parameters.keys() - _TEMPLATE_SETTINGS:
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
         chat = render(messages, tools=tools, tokenize=False, **variables)
         if tools and chat == render(messages, tokenize=False, **variables):
             raise ValueError("this model's chat template has no place for tools")
+        first_uses = {message["role"]: at for at, message in reversed(list(enumerate(messages)))}
+        if len(first_uses) > _MAX_ROLES:
+            raise ValueError(f"messages may have at most {_MAX_ROLES} different roles")
+        for role in first_uses.keys() - {"user", "assistant"}:  # templates skip a role that they do not know
+            changed = list(messages)
+            changed[first_uses[role]] = changed[first_uses[role]] | {"content": secrets.token_hex(8)}
+            if chat == render(changed, tools=tools, tokenize=False, **variables):
+                raise ValueError(f"this model's chat template has no place for a message with the role {role!r:.40}")
         return self._ids(chat, add_special_tokens=False)
 
     def _ids(self, text: str, **settings: Any) -> list[int]:
@@ -79,11 +89,20 @@ def _check_nesting(name: str, value: Any, depth: int = 1) -> None:
             _check_nesting(name, inner, depth + 1)
 
 
-def _check_messages(messages: list[Any]) -> None:
-    """Templates render a misspelt key as nothing."""
-    for message in messages:
-        if not isinstance(message, dict) or "role" not in message or not {"content", "tool_calls"} & message.keys():
-            raise ValueError(f"a chat message needs a 'role' and a 'content', but got {message!r:.80}")
+def _checked_message(message: Any) -> dict[str, Any]:
+    """Templates render a misspelt key as nothing, and most do no better with content that comes in parts."""
+    if not isinstance(message, dict) or "role" not in message or not {"content", "tool_calls"} & message.keys():
+        raise ValueError(f"a chat message needs a 'role' and a 'content', but got {message!r:.80}")
+    parts = message.get("content")
+    if not isinstance(parts, list) or (message["role"] == "tool" and not _are_text(parts)):  # a tool's own list
+        return message
+    if not _are_text(parts):
+        raise ValueError(f"a message's content can have only parts of the type 'text', but got {parts!r:.80}")
+    return message | {"content": "\n".join(part["text"] for part in parts)}
+
+
+def _are_text(parts: list[Any]) -> bool:
+    return all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts)
 
 
 class TextStream:

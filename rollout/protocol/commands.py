@@ -282,6 +282,7 @@ class SyncHold(SyncCommand):
 class SyncCommit(SyncCommand):
     route, reply = "/sync/commit", SyncReport
     checksums: dict[str, int] | None = None
+    in_flight: InFlight | None = None  # in place of the one that the sync began with
 
 
 class SyncAbort(SyncCommand):

@@ -91,6 +91,7 @@ class CommitSync(Message):
     version: int | None
     epoch: int | None
     checksums: dict[str, int]
+    in_flight: InFlight | None
 
 
 class Committed(msgspec.Struct):

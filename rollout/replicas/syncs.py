@@ -166,7 +166,7 @@ class PoolSyncs:
 
     async def _commit(self, members: list[Replica], command: Command, begin: NewVersion) -> SyncReport:
         """One commit makes the version current. A replica that fails at this point is left stale."""
-        await self._settle(begin.in_flight)
+        await self._settle(getattr(command, "in_flight", None) or begin.in_flight)
         outcomes = await asyncio.gather(*(replica.call(command) for replica in members), return_exceptions=True)
         if not (reports := [outcome for outcome in outcomes if isinstance(outcome, SyncReport)]):
             raise min(

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rollout.engine.start import Running
 from rollout.protocol.commands import Abort, Command, Generate, Prepare, Progress, Started
 from rollout.protocol.errors import EngineUnavailable, QueueFull, RolloutError
-from rollout.protocol.results import SyncReport
+from rollout.protocol.results import Status, SyncReport
 from rollout.server.monitor import Monitor
 
 STOPPING = "The server is stopping"
@@ -25,6 +25,11 @@ class Gate:
         self._seeds = None if seed is None else random.Random(seed)
         self._samples = 0  # of the open generations
         self._following = asyncio.create_task(monitor.follow(self))
+
+    @property
+    def last_status(self) -> Status:
+        assert self._monitor.status
+        return self._monitor.status
 
     async def call(self, command: Command) -> Any:
         if self.stopping:

@@ -101,17 +101,16 @@ def _check_model(service: Service, name: str) -> None:
 
 
 def _for_template(given: dict[str, Any]) -> dict[str, Any]:
-    """Templates want content as one string, and the arguments of a call as a mapping."""
+    """Templates want the arguments of a call as a mapping, and know `developer` by its older name."""
     message = msgspec.convert(given, Message)
     if message.content is None and not message.tool_calls:
         raise ValueError("a message needs content or tool_calls")
-    content = message.content or ""
     for function in (call["function"] for call in message.tool_calls or ()):
         if isinstance(function["arguments"], str):
             with contextlib.suppress(msgspec.DecodeError):  # a model may have written it
                 function["arguments"] = msgspec.json.decode(function["arguments"] or "{}")
-    text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-    return {name: value for name, value in given.items() if value is not None} | {"content": text}
+    role = "system" if message.role == "developer" else message.role
+    return {"content": ""} | {name: value for name, value in given.items() if value is not None} | {"role": role}
 
 
 def _chat_ids(service: Service, body: ChatBody) -> list[Any]:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012, PIE800 (msgspec copies defaults; spreads keep tables short)
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,6 +13,7 @@ from aiohttp import web
 from rollout.protocol import commands
 from rollout.protocol.errors import Failure, InvalidRequest
 from rollout.protocol.results import Status
+from rollout.protocol.wire import JSON
 from rollout.server import native
 from rollout.server.dialect import Body, receive, reply
 from rollout.server.routes import Route
@@ -221,7 +223,19 @@ async def _control(
     kind: type[Body], act: Callable[[Service, Any], Awaitable[Any]], request: web.Request
 ) -> web.Response:
     # A caller that hangs up does not stop the broadcast that it announced, nor leave an update half booked.
-    return reply(await asyncio.shield(act(*await receive(request, kind))))
+    try:
+        return reply(await asyncio.shield(act(*await receive(request, kind))))
+    except InvalidRequest as error:
+        if kind is not Bucket:
+            raise
+        updates = (await service_of(request)).updates
+        raise await asyncio.shield(updates.refuse(_group_named_in(await request.read()), error)) from None
+
+
+def _group_named_in(body: bytes) -> str:
+    with contextlib.suppress(InvalidRequest):
+        return str(JSON.decode(body, dict[str, Any]).get("group_name") or GroupName().group_name)
+    return ""
 
 
 async def _report(describe: Callable[[Service, Status], Any], request: web.Request) -> web.Response:

@@ -145,6 +145,12 @@ def _nucleus(masks: list[list[int]]) -> dict[str, str]:
     return {f"top_p_token_{name}": _packed(list(ints)) for name, ints in fields.items()}
 
 
+async def _current_version(service: Service) -> str:
+    """A server that is stopping still owes the other samples of the batch."""
+    status = service.engine.last_status if service.engine.stopping else await service.updates.status()
+    return service.updates.labels[status.version]
+
+
 async def _result(service: Service, body: GenerateBody, run: Run, index: int) -> dict[str, Any]:
     def entries(logprobs: Any, ids: Any) -> list[Any]:
         text = service.text if body.return_text_in_logprobs else None
@@ -154,7 +160,7 @@ async def _result(service: Service, body: GenerateBody, run: Run, index: int) ->
     sample, prompt = output.sample, output.first.prompt_ids
     sampling = given[sample.prompt_index] if isinstance(given, list) else given
     spans = run.spans(sample)
-    current = spans[-1]["version"] if spans else service.updates.labels[(await service.updates.status()).version]
+    current = spans[-1]["version"] if spans else await _current_version(service)
     if sampling.max_new_tokens == 0 and sample.token_ids:  # only the prompt's scores are wanted
         sample.truncate(0)
         sample.text, sample.finish_reason, spans = "", "length", []

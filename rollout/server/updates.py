@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rollout.protocol import commands
 from rollout.protocol.commands import Announced, InFlight, Schema
-from rollout.protocol.errors import InvalidState, RolloutError, SyncError, some_of
+from rollout.protocol.errors import InvalidRequest, InvalidState, RolloutError, SyncError, some_of
 from rollout.protocol.results import Status
 from rollout.server.gate import Gate
 from rollout.server.labels import Labels
@@ -20,6 +20,7 @@ class _Open:
     sync_id: str
     version: int
     replaces: int
+    in_flight: InFlight
     names: set[str] = field(default_factory=set)
 
 
@@ -123,6 +124,14 @@ class Updates:
             self._lease = asyncio.create_task(self._lapse())
             return "Received, unverified. It is served once the update ends"
 
+    async def refuse(self, group: str, error: InvalidRequest) -> InvalidRequest:
+        """A bucket whose body cannot be read is lost to its update like any other."""
+        async with self._lock:
+            status = await self.status()
+            if self._update.announced or self._bracketed or status.paused or status.asleep:
+                await self._drop(str(error), self._schema.shapes)
+            return InvalidRequest(f"{error}{await self._leave(group)}")
+
     async def from_disk(self, folder: str, label: str | None, abort: bool) -> str:
         async with self._lock:
             await self._drop("a load from disk came in the middle of it", self._update.announced)
@@ -150,11 +159,16 @@ class Updates:
         version, in_flight = self.labels.number_for(self._update.label, status.version), self._in_flight(status, abort)
         try:
             begin = commands.SyncBegin(version=version, in_flight=in_flight, partial=status.has_weights)
-            return _Open((await self._engine.call(begin)).sync_id, version, status.version)
+            return _Open((await self._engine.call(begin)).sync_id, version, status.version, in_flight)
         except InvalidState as error:
-            with contextlib.suppress(RolloutError):  # or the trainer would wait in its broadcast
-                await self._engine.call(commands.LeaveGroup(name=group))
-            raise SyncError(f"{error}. The engine has left the group, so join it again") from None
+            raise SyncError(f"{error}{await self._leave(group)}") from None
+
+    async def _leave(self, group: str) -> str:
+        """For a bucket whose broadcasts will not be taken, or its trainer would wait in them. Returns what to add."""
+        with contextlib.suppress(RolloutError):
+            await self._engine.call(commands.LeaveGroup(name=group))
+            return ". The engine has left the group, so join it again"
+        return ""
 
     async def _finish(self) -> str:
         update, sync = self._update, self._update.sync
@@ -164,9 +178,10 @@ class Updates:
                 raise SyncError(f"No part of the update is served: {update.cause}. It lacks {some_of(missing, 3)}")
             if not sync or not written:
                 return "No tensors came, so nothing has changed"
+            in_flight = self._in_flight(await self.status(), sync.in_flight == "abort")  # it may have paused since
             self.labels.give(sync.version, update.label, sync.replaces)
             update.sync = None
-            await self._engine.call(commands.SyncCommit(sync_id=sync.sync_id))
+            await self._engine.call(commands.SyncCommit(sync_id=sync.sync_id, in_flight=in_flight))
         finally:
             await self._start_over()
         tied = {*self._schema.aliases, *self._schema.aliases.values()}

@@ -83,6 +83,8 @@ class Swap:
             self._close()
             self._reporting = message.call
 
+        assert self.open
+        self.open.in_flight = message.in_flight or self.open.in_flight
         if self._staged:
             self._when_settled(message.call, apply)
         else:
