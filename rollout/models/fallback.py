@@ -44,7 +44,7 @@ class Fallback(Model):
                 layout.wholes[other] = layout.wholes.get(name) or Whole(layout.places[name].shape, [name])
         computed = {name for module in model.modules() for name in module._non_persistent_buffers_set}
         layout.ignored += [
-            *(model._keys_to_ignore_on_load_unexpected or ()),
+            *sorted(model._keys_to_ignore_on_load_unexpected or ()),  # replicas compare their schemas
             *(rf"\.{re.escape(n)}$" for n in sorted(computed)),
         ]
         self.reserve(qkv=config.heads.qkv_width, attended=config.heads.query * config.heads.size)
