@@ -168,9 +168,13 @@ def test_a_run_that_is_stopped_in_any_way_ends_as_an_uninterrupted_one(tiny_fold
     command = ["generate", tiny_folder, prompts, "-n", 2, "--max-tokens", 200, "--max-running", 8, "--device", "cpu"]
     assert run(*command, "-o", tmp_path / "whole", "--dp-size", 2).returncode == 0
     path.touch()
+
+    def heed_ctrl_c():  # which the children of a shell's background job ignore
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     for fate in (signal.SIGINT, signal.SIGKILL):
         before = path.stat().st_size
-        with running(*ROLLOUT, *command, "-o", path, stderr=subprocess.PIPE) as process:
+        with running(*ROLLOUT, *command, "-o", path, stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c) as process:
             wait_until(lambda before=before: path.stat().st_size > before + 50_000, 200)
             process.send_signal(signal.SIGSTOP)
             assert "Another run" in run(*command, "-o", path).stderr
