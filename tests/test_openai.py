@@ -9,7 +9,7 @@ import openai
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from support import EOS, SMOL, gaps, saved, serving, tiny_model, true_distributions, wait_until
+from support import EOS, SMOL, advance, gaps, saved, serving, tiny_model, true_distributions, wait_until
 from transformers import AutoTokenizer
 
 from rollout import SamplingParams
@@ -142,12 +142,15 @@ def test_special_tokens_show_on_request_and_versions_follow_syncs(served):
     model = tiny_model(vocab_size=len(served.tokenizer))
     model.model.embed_tokens.weight.data[EOS] *= 50  # after EOS, more of it
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(complete, served, max_tokens=None, extra={"ignore_eos": True})
-        wait_until(lambda: served.native.status().running)
+        slowly = {"ignore_eos": True, "repetition_penalty": 1.01}  # no guesses, which would race to the context limit
+        running = pool.submit(complete, served, max_tokens=None, extra=slowly)
+        advance(served.native, 3)
         served.native.pause()
         served.native.update_weights(model, version=7)
         served.native.resume()
-        served.native.update_weights(model, version=8, in_flight="abort")
+        advance(served.native, 3)
+        served.native.abort()
+        served.native.update_weights(model, version=8)
         (choice,) = running.result().choices
     try:
         first, second = choice.weight_versions
