@@ -71,15 +71,17 @@ def main(url, ranks, path):
     sampling = {"max_new_tokens": 12, "temperature": 0.8, "top_k": 20, "ignore_eos": True, "n": 2}
     trainer.join(int(ranks))
     before = trainer.generate(prompts, **sampling)
-    running = trainer.pool.submit(trainer.generate, prompts, **sampling | {"max_new_tokens": 600})
-    while trainer.get("/get_load").json()[0]["num_tokens"] < 400:
+    running = trainer.pool.submit(trainer.generate, prompts, **sampling | {"max_new_tokens": 4000})
+    while trainer.get("/get_load").json()[0]["num_tokens"] < 1000:  # so that a late replica has begun too
         assert not running.done(), running.result()
     trainer.call("/pause_generation", mode="retract")
     trainer.get("/flush_cache").raise_for_status()
     for bucket in buckets(torch.load(path)):
         trainer.send(bucket, weight_version="step-1", flush_cache=False).raise_for_status()
     trainer.call("/continue_generation")
-    results = {"before": before, "across": running.result(), "after": trainer.generate(prompts, **sampling)}
+    after = trainer.generate(prompts, **sampling)  # it queues behind the others, which so get new tokens first
+    trainer.call("/abort_request", abort_all=True)
+    results = {"before": before, "across": running.result(), "after": after}
     trainer.leave()
     print(json.dumps({"prompts": prompts, **results}))
 

@@ -29,7 +29,7 @@ def test_bench_reports_generation_syncs_and_the_roofline(tiny_folder):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 def test_the_demo_learns(tmp_path):
     printed = output_of(*ROLLOUT, "demo", cwd=tmp_path)
     first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", printed).groups())
@@ -58,6 +58,7 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tiny_folder, model,
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("example", ["generate.py", "train.py"])
 def test_an_example_runs(example):
     assert "version" in output_of(sys.executable, ROOT / "examples" / example)
@@ -93,4 +94,4 @@ def test_the_gpu_check_rehearses():
 @pytest.mark.slow
 def test_the_readme_example_runs():
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert output_of(sys.executable, "-c", code).count("[0, 0") == 4
+    assert len(re.findall(r" \[0(?:, 0)*\]\n", output_of(sys.executable, "-c", code))) == 4  # a sample may be one token

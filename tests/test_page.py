@@ -68,7 +68,8 @@ def test_it_follows_a_run_and_keeps_text_as_text(page, tiny_folder, model):
         assert page.locator("img, h1 b, td b").count() == 0
         for chart in ("throughput", "samples", "kv"):
             assert [page.locator(f"#{chart} .mark.{kind}").count() for kind in ("sync", "bad")] == [1, 2]
-            assert page.locator(f"#{chart} .line").first.bounding_box()["height"] > 10
+            # In one call, since the page replaces its lines every second.
+            assert page.evaluate(f"document.querySelector('#{chart} .line').getBoundingClientRect().height") > 10
         expect(page.locator("#throughput .mark.sync title")).to_contain_text("Version 41 stalled generation for")
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400

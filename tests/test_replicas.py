@@ -74,7 +74,7 @@ def test_a_group_stays_together_and_waiting_work_goes_to_the_first_that_is_free(
 
 
 def test_pause_sleep_and_abort_reach_every_replica_and_the_queue(pair, pool):
-    with generating(pool, [[i] for i in range(6)], LOAD) as future:
+    with generating(pool, [[i] for i in range(6)], SamplingParams(n=2, ignore_eos=True, seed=5)) as future:
         pool.pause()
         pool.sleep()
         assert all(server.alone.status().paused and server.alone.status().asleep for server in pair)

@@ -104,7 +104,8 @@ def test_every_finish_keeps_its_last_token_and_equal_lengths(either):
 
 
 def test_streaming_and_completion_order_give_the_same_samples(either):
-    params = [SamplingParams(n=2, max_tokens=length, ignore_eos=True, seed=0) for length in (90, 3, 40)]
+    in_step = {"ignore_eos": True, "repetition_penalty": 1.1}  # no guesses, with which a longer group could end first
+    params = [SamplingParams(n=2, max_tokens=length, seed=0, **in_step) for length in (90, 3, 40)]
     samples = either.generate(PROMPTS, params, request_ids=["a", "b", "c"])
     groups = list(either.generate_as_completed(PROMPTS, params, request_ids=["a", "b", "c"]))
     assert groups == [samples[2:4], samples[4:], samples[:2]]

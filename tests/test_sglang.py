@@ -265,9 +265,9 @@ def test_a_bucket_with_a_bad_body_spoils_its_update_and_frees_its_trainer(traine
 
 
 def test_a_pause_may_come_between_the_last_bucket_and_the_end(trainer, client, model, other):
-    running = start(trainer, client)
     trainer.call("/begin_weight_update")
     trainer.send(other.state_dict(), weight_version="late")
+    running = start(trainer, client)  # only now, or it could end while the bucket is on its way
     trainer.call("/pause_generation", mode="retract")
     trainer.call("/end_weight_update")
     trainer.call("/continue_generation")
