@@ -1,6 +1,5 @@
 """Models as trainers hold them, and trainers that fail."""
 
-import re
 import signal
 import subprocess
 import sys
@@ -121,7 +120,7 @@ def test_a_killed_or_frozen_trainer_leaves_the_old_version_and_the_next_succeeds
                     assert time.monotonic() < deadline
             if fate == signal.SIGSTOP:
                 trainer.send_signal(signal.SIGCONT)
-                assert re.search("silent for 4 s|timed out", trainer.communicate("\n")[0], re.IGNORECASE)
+                assert "its trainer was silent for 4 s" in trainer.communicate("\n")[0]
             assert_serves(client, other)
             client.update_weights(model)
 

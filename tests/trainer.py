@@ -4,6 +4,8 @@ import json
 import os
 import sys
 import time
+from concurrent.futures import Future, wait
+from types import SimpleNamespace
 
 from rollout import RolloutError, SyncError
 from trainer_bridge import RolloutClient
@@ -17,8 +19,12 @@ def stop_midway(url, transport):
             with client.sync(transport=transport, partial=True) as sync:
                 sync.put("model.norm.weight", torch.zeros(48))
                 sync._send_bucket()
+                wait(sync._in_transit[0])
                 print("midway", flush=True)
                 input()
+                if transport == "broadcast":  # with no answer to this bucket, the group's failure comes first
+                    sync._link._caller = SimpleNamespace(submit=lambda put: Future())
+                    sync.put("model.layers.0.input_layernorm.weight", torch.zeros(48))
         except SyncError as error:
             print(error)
 

@@ -178,13 +178,15 @@ class Syncs:
             stall_seconds=committed.stall_seconds,
         )
 
-    async def abort(self, sync_id: str) -> None:
+    async def abort(self, sync_id: str) -> str | None:
+        earlier_cause = self._failures.get(sync_id)
         if (sync := self._current) and sync.id == sync_id:
             self._fail(sync, "its trainer asked for that")
             await sync.over.wait()
         else:
             self._remember(sync_id, "its trainer asked for that")
         self._ranks.check()
+        return earlier_cause
 
     async def load_from_disk(self, command: LoadFromDisk) -> SyncReport:
         opened = await self.begin(SyncBegin(**{name: getattr(command, name) for name in NewVersion.__struct_fields__}))

@@ -286,7 +286,9 @@ class SyncCommit(SyncCommand):
 
 
 class SyncAbort(SyncCommand):
-    route = "/sync/abort"
+    """Answers with the cause, if the engine had aborted the sync already."""
+
+    route, reply = "/sync/abort", str | None
 
 
 class LoadFromDisk(NewVersion, kw_only=True):

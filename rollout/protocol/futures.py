@@ -10,8 +10,10 @@ def may_go_unread(future: asyncio.Future[Any]) -> None:
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
-async def let_all_finish(calls: Iterable[Awaitable[Any]]) -> None:
+async def let_all_finish(calls: Iterable[Awaitable[Any]]) -> list[Any]:
     """Raises the first failure, but only once every call has ended."""
-    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    for outcome in outcomes:
         if isinstance(outcome, BaseException):
             raise outcome
+    return outcomes

@@ -179,7 +179,7 @@ class PoolSyncs:
         slowest = {name: max(getattr(report, name) for report in reports) for name in ("seconds", "stall_seconds")}
         return replace(reports[0], staged=all(report.staged for report in reports), **slowest)
 
-    async def _abort(self, sync_id: str) -> None:
+    async def _abort(self, sync_id: str) -> str | None:
         """Raises if that shows a replica to be lost, which may be why the sync has failed."""
         abort = commands.SyncAbort(sync_id=sync_id)
-        await let_all_finish(replica.call(abort) for replica in self._roster.up)
+        return next(filter(None, await let_all_finish(replica.call(abort) for replica in self._roster.up)), None)

@@ -62,7 +62,7 @@ class Link:
             wait_for_stream(target.buckets.device)
 
     def send(self, put: SyncPut) -> list[Future[Any]]:
-        """For the lead. The slot may be filled again when all these futures are done."""
+        """For the lead. The slot is free once all these are done: the engine's answer, then any transfer."""
         put.transport = self.transport
         if self.transport == "http":
             put.data = self.targets[0].buckets[put.slot, : put.size].numpy().data

@@ -243,11 +243,19 @@ class Sync:
         if not self._is_open:
             return
         self._is_open, self._failure = False, cause
+        # An engine that aborts leaves the broadcast group, which may break here before its reason has come.
+        is_symptom = any(
+            each.done() and not each.cancelled() and each.exception() is cause
+            for futures in self._in_transit
+            for each in futures[1:]
+        )
         if self._link:
             self._links.close()
         try:
             if not self._crew.rank and not isinstance(cause, EngineUnavailable):
-                self._caller.submit(commands.SyncAbort(sync_id=self._id)).result()
+                reason = self._caller.submit(commands.SyncAbort(sync_id=self._id)).result()
+                if reason and is_symptom:
+                    self._failure = SyncError(f"The sync was aborted: {reason}")
         except EngineUnavailable as error:  # which explains a broken broadcast better
             self._failure = (self._engine_lost or error) if isinstance(cause, SyncError) else cause
         except RolloutError:  # an engine that cannot be told aborts by itself
