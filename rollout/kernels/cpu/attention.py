@@ -1,7 +1,7 @@
 """Paged attention. For each KV head a page holds keys as [size, PAGE_TOKENS], then values as [PAGE_TOKENS, size].
 A latent head has only the second form, and is turned into the first as it is read.
 
-A row's scores, softmax and weighted sum run over its positions in order, so its bits are the same however the
+A row's softmax and weighted sum advance a page at a time, in order, so its bits are the same however the
 batch is cut. Adjacent rows that name the same page multiply it in one tile: a group reads its prompt once.
 """
 
@@ -17,6 +17,7 @@ from rollout.kernels.cpu.simd import (
     Longs,
     Stored,
     address,
+    any_above,
     as_double,
     exp,
     lane_max,
@@ -32,9 +33,11 @@ from rollout.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 from rollout.kernels.cpu.tile import tile
 from rollout.kernels.interface import PAGE_TOKENS
 
-BLOCK_QUERIES = 48  # queries (rows × heads of a KV head) whose scores are held at once
+BLOCK_QUERIES = 48  # queries (rows × heads of a KV head) that go through the pages together
 SHARES_A_THREAD = 4
 _ROW_COST = 128  # what a row costs beside its positions, in positions
+_HEADROOM = 8.0  # how far a score may exceed the one that weights are relative to, before sums are rescaled
+_LOWEST = -3e38
 _PAGE, _START, _FILLED, _FIRST_ROW, _STOP_ROW, _RUN_FIELDS = range(6)
 
 
@@ -44,7 +47,8 @@ def head_values(size: int, latent: int) -> int:
 
 
 def scratch_values(group: int, size: int, context: int) -> int:
-    return max(BLOCK_QUERIES, group) * (2 * (size + PANEL) + 2 * (context + PAGE_TOKENS + LANES)) + size * PAGE_TOKENS
+    runs = BLOCK_QUERIES * (context // PAGE_TOKENS + 1) * _RUN_FIELDS
+    return max(BLOCK_QUERIES, group) * 2 * (size + PANEL + LANES) + (size + TILE_ROWS) * PAGE_TOKENS + runs
 
 
 _head_values = helper(head_values)
@@ -110,46 +114,30 @@ def _oldest_visible(position: int, window: int) -> int:
 
 
 @helper
-def _exponentiate(scores: Floats, oldest: int, newest: int) -> float:
-    """Turns scores into softmax weights, with zeros out to the page edges, and returns their sum."""
-    start, stop = oldest // PAGE_TOKENS * PAGE_TOKENS, (newest // PAGE_TOKENS + 1) * PAGE_TOKENS
-    for i in range(start, oldest):
+def _weigh(scores: Floats, first: int, stop: int, sums: Floats, width: int) -> None:
+    """Turns a page's scores into softmax weights, which are zero outside `first` to `stop`.
+
+    `sums` has the weighted values, then a vector of total weights, then the score that all are relative to.
+    """
+    for i in range(first):
         scores[i] = -math.inf
-    for i in range(newest + 1, stop):
+    for i in range(stop, PAGE_TOKENS):
         scores[i] = -math.inf
-    even, odd = splat(-math.inf), splat(-math.inf)
-    for i in range(start, stop, 2 * LANES):
-        even, odd = maximum(load(scores + i, LANES), even), maximum(load(scores + (i + LANES), LANES), odd)
-    peak, total = lane_max(maximum(even, odd)), splat(0)
-    for i in range(start, stop, LANES):
-        weights = exp(load(scores + i, LANES) - peak)
+    peaks, base = load(scores, LANES), sums[width + LANES]
+    for i in range(LANES, PAGE_TOKENS, LANES):
+        peaks = maximum(load(scores + i, LANES), peaks)
+    if any_above(peaks - base, splat(_HEADROOM)):
+        peak = lane_max(peaks)
+        shrink, base = exp(splat(base - peak)), peak
+        for i in range(0, width + LANES, LANES):
+            store(sums + i, LANES, load(sums + i, LANES) * shrink)
+        sums[width + LANES] = base
+    total = load(sums + width, LANES)
+    for i in range(0, PAGE_TOKENS, LANES):
+        weights = exp(load(scores + i, LANES) - base)
         store(scores + i, LANES, weights)
         total = total + weights
-    return lane_sum(total)
-
-
-@helper
-def _product(
-    rows: int,
-    a: Floats,
-    a_stride: int,
-    b: Floats,
-    columns: int,
-    depth: int,
-    c: Floats,
-    c_stride: int,
-    accumulate: int,
-    ahead: int,
-) -> None:
-    """c (+)= a @ b for a contiguous `b`, while as many bytes are prefetched from the address `ahead`."""
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    step = 4 * PANEL // tiles
-    for index in range(tiles):
-        first, stop = share_of(rows, index, tiles)
-        for column in range(0, columns, PANEL):
-            x, out = a + first * a_stride, c + (first * c_stride + column)
-            tile(stop - first, x, a_stride, b + column, columns, depth, out, c_stride, accumulate, ahead, step)
-            ahead += depth * step
+    store(sums + width, LANES, total)
 
 
 @helper
@@ -212,7 +200,11 @@ def attend(
 ) -> None:
     rows, group, per_head = count[0], query_heads // kv_heads, _head_values(size, latent)
     padded, block_rows, value_size = -(-size // PANEL) * PANEL, max(1, BLOCK_QUERIES // group), latent or size
-    turned, scratch = scratch, scratch + size * PAGE_TOKENS
+    width = -(-value_size // PANEL) * PANEL
+    sums_stride, most_queries = width + 2 * LANES, block_rows * group
+    scores, turned = scratch, scratch + TILE_ROWS * PAGE_TOKENS
+    scaled = turned + size * PAGE_TOKENS
+    sums, runs = scaled + most_queries * padded, word_pointer(scaled + most_queries * (padded + sums_stride))
     span = 1 if rows * kv_heads >= 2 * block_rows * shares else SHARES_A_THREAD  # each cut reads some pages twice
     if share % span:
         return
@@ -222,57 +214,68 @@ def attend(
     )
     while pair < stop_pair:
         head, first = divmod(pair, rows)
-        stop, longest = first, 0
+        stop = first
         while stop < min(rows, first + block_rows, first + stop_pair - pair):
             if page_table[slots[stop] * table_stride] != page_table[slots[first] * table_stride] and stop > first + 3:
                 break  # so that the next group is not cut in two
-            stop, longest = stop + 1, max(longest, positions[stop])
+            stop += 1
         pair += stop - first
 
-        queries, stride = (stop - first) * group, (longest // PAGE_TOKENS + 1) * PAGE_TOKENS + LANES
-        scaled, mixed, scores = scratch, scratch + queries * padded, scratch + 2 * queries * padded
-        totals, runs = scores + queries * stride, word_pointer(scores + queries * (stride + 1))
         run_count = _list_runs(positions + first, slots + first, page_table, table_stride, stop - first, window, runs)
         for row in range(stop - first):
             for member in range(group):
                 x, query = qkv + ((first + row) * qkv_stride + (head * group + member) * size), row * group + member
                 for i in range(0, padded, LANES):
                     store(scaled + (query * padded + i), LANES, load(x + i, size - i) * as_double(scale))
-                    store(mixed + (query * padded + i), LANES, splat(0))
+                for i in range(0, width + LANES, LANES):
+                    store(sums + (query * sums_stride + i), LANES, splat(0))
+                sums[query * sums_stride + width + LANES] = _LOWEST
 
-        keys = cache + head * per_head
-        values, page_stride = keys + (per_head - padded * PAGE_TOKENS), kv_heads * per_head
-        for index in range(run_count):
-            run, is_last = runs + index * _RUN_FIELDS, index == run_count - 1
-            query, height = run[_FIRST_ROW] * group, (run[_STOP_ROW] - run[_FIRST_ROW]) * group
-            ahead = values + runs[_PAGE] * page_stride if is_last else keys + run[_RUN_FIELDS + _PAGE] * page_stride
-            x, page, y = (
-                scaled + query * padded,
-                keys + run[_PAGE] * page_stride,
-                scores + (query * stride + run[_START]),
-            )
-            if latent:
-                for i in range(size * PAGE_TOKENS):
-                    turned[i] = page[i % PAGE_TOKENS * padded + i // PAGE_TOKENS]
-                page = turned
-            _product(height, x, padded, page, PAGE_TOKENS, size, y, stride, 0, address(ahead))
-        for query in range(queries):
-            position = positions[first + query // group]
-            totals[query] = _exponentiate(scores + query * stride, _oldest_visible(position, window), position)
         for index in range(run_count):
             run, following = runs + index * _RUN_FIELDS, runs + min(index + 1, run_count - 1) * _RUN_FIELDS
-            query, height = run[_FIRST_ROW] * group, (run[_STOP_ROW] - run[_FIRST_ROW]) * group
-            x, page, y = (
-                scores + (query * stride + run[_START]),
-                values + run[_PAGE] * page_stride,
-                mixed + query * padded,
-            )
-            ahead = values + following[_PAGE] * page_stride
-            _product(height, x, stride, page, padded, run[_FILLED], y, padded, 1, address(ahead))
+            keys = cache + (run[_PAGE] * kv_heads + head) * per_head
+            values = keys + (per_head - padded * PAGE_TOKENS)
+            if latent:
+                for i in range(size * PAGE_TOKENS):
+                    turned[i] = values[i % PAGE_TOKENS * padded + i // PAGE_TOKENS]
+                keys = turned
+            height = (run[_STOP_ROW] - run[_FIRST_ROW]) * group
+            tiles = (height + TILE_ROWS - 1) // TILE_ROWS
+            # The tiles fetch the next page between them, as one stream.
+            ahead, step = address(cache + (following[_PAGE] * kv_heads + head) * per_head), 4 * PANEL // tiles
+            row, member, query = first + run[_FIRST_ROW], 0, run[_FIRST_ROW] * group
+            for left in range(tiles, 0, -1):
+                queries = height // left
+                x, y = scaled + query * padded, sums + query * sums_stride
+                for i in range(0, PAGE_TOKENS, PANEL):
+                    tile(queries, x, padded, keys + i, PAGE_TOKENS, size, scores + i, PAGE_TOKENS, 0, ahead, step)
+                    ahead += size * step
+                for i in range(queries):
+                    oldest, newest = _oldest_visible(positions[row], window), positions[row]
+                    visible = (oldest - run[_START], newest + 1 - run[_START])
+                    _weigh(scores + i * PAGE_TOKENS, visible[0], visible[1], y + i * sums_stride, width)
+                    row, member = (row + 1, 0) if member == group - 1 else (row, member + 1)
+                for i in range(0, width, PANEL):
+                    tile(
+                        queries,
+                        scores,
+                        PAGE_TOKENS,
+                        values + i,
+                        padded,
+                        run[_FILLED],
+                        y + i,
+                        sums_stride,
+                        1,
+                        ahead,
+                        step,
+                    )
+                    ahead += run[_FILLED] * step
+                query, height = query + queries, height - queries
 
         for row in range(stop - first):
             for member in range(group):
                 y = out + ((first + row) * out_stride + (head * group + member) * value_size)
-                query = row * group + member
+                x = sums + (row * group + member) * sums_stride
+                total = lane_sum(load(x + width, LANES))
                 for i in range(0, value_size, LANES):
-                    store(y + i, value_size - i, load(mixed + (query * padded + i), LANES) / totals[query])
+                    store(y + i, value_size - i, load(x + i, LANES) / total)

@@ -162,6 +162,12 @@ def where_at_least(builder: Any, kinds: Any, x: Any, bound: Any, then: Any, othe
     return builder.select(builder.fcmp_unordered(">=", x, bound), then, otherwise)
 
 
+@primitive(lambda *_: types.boolean)
+def any_above(builder: Any, kinds: Any, x: Any, bound: Any) -> Any:
+    mask = ir.IntType(LANES)
+    return builder.icmp_unsigned("!=", builder.bitcast(builder.fcmp_ordered(">", x, bound), mask), mask(0))
+
+
 @primitive(lambda *_: floats)
 def fma(builder: Any, kinds: Any, a: Any, b: Any, c: Any) -> Any:
     return multiply_add(builder, a, b, c)
