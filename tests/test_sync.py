@@ -51,7 +51,8 @@ def test_a_repeated_version_does_not_revive_the_prefix_cache(engine, model, othe
 def spoiled(weights):
     nan, wrong = weights[KEY].clone(), weights[HEAD] + 1
     nan[-1, -1] = math.nan
-    pairs = list(weights.items())
+    pairs, freed = list(weights.items()), weights[NORM].clone()
+    freed.untyped_storage().resize_(0)
     return {
         "Unknown tensors: model.extra": [*pairs, ("model.extra", nan)],
         f"Missing tensors: {NORM}": [pair for pair in pairs if pair[0] != NORM],
@@ -61,6 +62,7 @@ def spoiled(weights):
         f"{HEAD} and {EMBEDDING} are tied": list((weights | {HEAD: wrong}).items()),
         f"{NORM} has dtype int64": list((weights | {NORM: weights[NORM].long()}).items()),
         f"{NORM} holds no dense values": list((weights | {NORM: weights[NORM].to("meta")}).items()),
+        f"{NORM} has no memory of its own": list((weights | {NORM: freed}).items()),
         "pairs": list(weights.values()),
     }
 
@@ -140,7 +142,7 @@ def test_bytes_changed_on_the_way_are_caught(client, model, other, transport, mo
     send = links.Link.send
 
     def corrupt(link, put):
-        link.targets[0].buckets[put.slot, 8] ^= 1
+        link.targets[0].buckets[put.slot].bytes[8] ^= 1
         return send(link, put)
 
     monkeypatch.setattr(links.Link, "send", corrupt)

@@ -12,6 +12,7 @@ from rollout.protocol.commands import Rendezvous
 from rollout.protocol.errors import SyncError
 from rollout.protocol.post import interface_towards
 from rollout.protocol.ranks import SLOTS
+from rollout.weights.buckets import buckets_in
 from rollout.weights.groups import GroupThread, device_id, host_store, join_group, open_store
 
 
@@ -28,14 +29,15 @@ class BroadcastGroup:
     def __init__(
         self, role: str, join: Callable[[], object], device: torch.device, bucket_bytes: int, timeout: float
     ) -> None:
-        self.buckets = torch.empty(SLOTS, bucket_bytes, dtype=torch.uint8, device=device)
+        self.buckets = buckets_in(torch.empty(SLOTS, bucket_bytes, dtype=torch.uint8, device=device))
         wait_for_stream(device)  # the allocator may hand out memory that this stream's queued work still uses
         self._thread = GroupThread(join, device, timeout, partial(broken_group, role))
         self.joined = self.transfer(0, 1)  # NCCL connects at the first collective
 
     def transfer(self, slot: int, size: int) -> Future[None]:
         """Sends or receives the first `size` bytes of a bucket."""
-        return self._thread.run(lambda group: group.broadcast([self.buckets[slot, :size]], dist.BroadcastOptions()))
+        data = self.buckets[slot].bytes[:size]
+        return self._thread.run(lambda group: group.broadcast([data], dist.BroadcastOptions()))
 
     def close(self) -> None:
         self._thread.close()

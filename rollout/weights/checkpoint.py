@@ -107,7 +107,7 @@ class Reader:
         self.buckets = [([read[0] for read in reads], reads[-1][0].offset + reads[-1][3]) for reads in self._reads]
 
     def read(self, bucket: int) -> None:
-        memory = self._ring.buckets[bucket % SLOTS].numpy()
+        memory = self._ring.buckets[bucket % SLOTS].bytes.numpy()
         for file, reads in itertools.groupby(self._reads[bucket], lambda read: read[1]):
             try:
                 with file.open("rb") as opened:

@@ -36,6 +36,6 @@ def without_held(pairs: list[tuple[str, Source]], opened: SyncOpened, crew: Crew
         for rows in own.part.split(len(room) // width):
             checked_copy(rows, room[: rows.numel()].view(rows.shape), index, width, partial(ledger.tally, name))
             index += len(rows) * width
-    sums = ledger.check_values()
+    sums = ledger.check_values().tolist()
     same = {name for name in compared if sums[ledger.lines[name]] % CHECKSUM_MODULUS == opened.held[name]}
     return [(name, source) for name, source in pairs if name not in same]

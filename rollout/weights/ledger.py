@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class Ledger:
         self._rows: dict[str, int] = {}
         self._names = [*schema.shapes, *schema.aliases]
         self.lines = {name: line for line, name in enumerate(self._names)}
-        self._tallies: dict[torch.device, Tensor] = {}
+        self._tallies: dict[torch.device, tuple[Tensor, tuple[Tensor, ...]]] = {}  # a table, and its lines
 
     def dtype_of(self, name: str) -> torch.dtype:
         return DTYPES[self.schema.dtypes.get(self.schema.canonical(name), self.schema.dtype)]
@@ -63,20 +64,21 @@ class Ledger:
     def tally(self, name: str | None, device: torch.device) -> Tensor:
         """Where checked copies leave what they saw, with no wait for the device. With no name it is not counted."""
         if device not in self._tallies:
-            self._tallies[device] = torch.zeros(len(self.lines) + 1, TALLY_FIELDS, dtype=torch.int64, device=device)
-        return self._tallies[device][self.lines[name] if name else -1]
+            table = torch.zeros(len(self.lines) + 1, TALLY_FIELDS, dtype=torch.int64, device=device)
+            self._tallies[device] = (table, table.unbind())
+        return self._tallies[device][1][self.lines[name] if name else -1]
 
-    def check_values(self) -> list[int]:
+    def check_values(self) -> np.ndarray:
         """Waits for the copies so far and refuses what they flagged. Returns the checksums, by line."""
-        totals = torch.zeros(len(self.lines) + 1, TALLY_FIELDS, dtype=torch.int64)
-        for tallies in self._tallies.values():
-            totals += tallies.cpu()
-        self._add_up(totals)
-        seen = totals.numpy()[:-1]
+        totals = np.zeros((len(self.lines) + 1, TALLY_FIELDS), np.int64)
+        for table, _ in self._tallies.values():
+            totals += table.cpu().numpy()
+        self._add_up(torch.from_numpy(totals))
+        seen = totals[:-1]
         for line in seen[:, 1 : 2 if self.schema.may_round else 3].nonzero()[0]:
             if seen[line, 1] or self._names[line] not in self.schema.dtypes:
                 raise self._refusal(self._names[line], finite=not seen[line, 1])
-        return list(seen[:, 0].tolist())
+        return seen[:, 0]
 
     def _refusal(self, name: str, finite: bool) -> SyncError:
         dtype = self.schema.dtype
@@ -97,7 +99,7 @@ class Ledger:
         expected = {name: self.schema.shapes[self.schema.canonical(name)][0] for name in self._rows}
         if cut := [name for name, rows in self._rows.items() if rows < expected[name]]:
             raise SyncError(f"Tensors with missing rows: {some_of(cut)}")
-        sums = self.check_values()
+        sums = self.check_values().tolist()
         self.checksums = {name: sums[self.lines[name]] % CHECKSUM_MODULUS for name in self._rows}
         for alias, name in self.schema.aliases.items():
             if alias in self._rows and name in self._rows and self.checksums[alias] != self.checksums[name]:

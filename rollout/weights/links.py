@@ -5,7 +5,6 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
 from rollout.kernels.streams import wait_for_stream
 from rollout.protocol.commands import Command, Connected, Slice, SyncConnect, SyncOpened, SyncPut
@@ -13,6 +12,7 @@ from rollout.protocol.errors import SyncError
 from rollout.protocol.ranks import SLOTS
 from rollout.protocol.results import Transport
 from rollout.weights.broadcast import BroadcastGroup, host_group
+from rollout.weights.buckets import Bucket, buckets_in
 from rollout.weights.crew import Crew
 from rollout.weights.ring import distance, map_ring, out_of_reach
 
@@ -40,7 +40,7 @@ def wait_for_all(futures: list[Future[Any]]) -> None:
 class Target(NamedTuple):
     """Buckets that this process fills."""
 
-    buckets: Tensor
+    buckets: list[Bucket]
     slices: dict[str, Slice] | None = None  # by default it takes whole rows
     copies: frozenset[str] = frozenset()  # slices that another target has too, and that a checksum counts there
     is_first: bool = True  # where a checksum counts what has no slice
@@ -54,18 +54,19 @@ class Link:
 
     def __init__(self, caller: Caller, opened: SyncOpened, crew: Crew) -> None:
         self._caller, self.bucket_bytes = caller, min(opened.bucket_bytes, _HTTP_BUCKET_BYTES)
-        self.targets = [] if crew.rank else [Target(torch.empty(SLOTS, self.bucket_bytes, dtype=torch.uint8))]
+        memory = torch.empty(SLOTS, self.bucket_bytes, dtype=torch.uint8)
+        self.targets = [] if crew.rank else [Target(buckets_in(memory))]
 
     def wait_until_written(self) -> None:
         """Streams of different processes are ordered through the host: a bucket is announced only once it is full."""
         for target in self.targets:
-            wait_for_stream(target.buckets.device)
+            wait_for_stream(target.buckets[0].bytes.device)
 
     def send(self, put: SyncPut) -> list[Future[Any]]:
         """For the lead. The slot is free once all these are done: the engine's answer, then any transfer."""
         put.transport = self.transport
         if self.transport == "http":
-            put.data = self.targets[0].buckets[put.slot, : put.size].numpy().data
+            put.data = self.targets[0].buckets[put.slot].bytes[: put.size].numpy().data
         return [self._caller.submit(put)]
 
     def close(self) -> None:

@@ -11,23 +11,23 @@ import os
 import secrets
 
 import torch
-from torch import Tensor
 
 from rollout.protocol.commands import CudaRing, HostRing, Ring
 from rollout.protocol.errors import SyncError
 from rollout.protocol.ranks import SLOTS
+from rollout.weights.buckets import Bucket, buckets_in
 from rollout.weights.groups import device_id
 
 _REMEDY = "Use transport='broadcast' or 'http'"
 
 
-def _map(fd: int) -> Tensor:
+def _map(fd: int) -> list[Bucket]:
     mapping = mmap.mmap(fd, 0, flags=mmap.MAP_SHARED)
-    return torch.frombuffer(mapping, dtype=torch.uint8).view(SLOTS, -1)
+    return buckets_in(torch.frombuffer(mapping, dtype=torch.uint8).view(SLOTS, -1))
 
 
 @functools.cache
-def _cuda_ring(bucket_bytes: int, device: torch.device) -> tuple[Tensor, Ring]:
+def _cuda_ring(bucket_bytes: int, device: torch.device) -> tuple[list[Bucket], Ring]:
     """It cannot be freed under a trainer, so all share it. A late write by one fails the next one's checksums."""
     from rollout.kernels.cuda.driver import export_memory
 
@@ -35,7 +35,7 @@ def _cuda_ring(bucket_bytes: int, device: torch.device) -> tuple[Tensor, Ring]:
         memory, handle = export_memory(SLOTS * bucket_bytes, device)
     except RuntimeError as error:
         raise SyncError(f"The engine cannot share GPU memory: {error}. {_REMEDY}") from error
-    return memory.view(SLOTS, -1), CudaRing(str(device_id(device)), handle, len(memory))
+    return buckets_in(memory.view(SLOTS, -1)), CudaRing(str(device_id(device)), handle, len(memory))
 
 
 class OwnedRing:
@@ -78,8 +78,7 @@ def out_of_reach(ring: Ring) -> SyncError:
     return SyncError(f"transport='ipc' needs {needs}. {_REMEDY}")
 
 
-def map_ring(ring: Ring) -> Tensor:
-    """The buckets, as uint8 [SLOTS, bytes]."""
+def map_ring(ring: Ring) -> list[Bucket]:
     try:
         if isinstance(ring, HostRing) and (path := _path_of(ring)):
             with open(path, "r+b") as file:
@@ -87,7 +86,7 @@ def map_ring(ring: Ring) -> Tensor:
         if isinstance(ring, CudaRing) and (device := _device_of(ring)):
             from rollout.kernels.cuda.driver import import_memory
 
-            return import_memory(ring.handle, ring.size, device).view(SLOTS, -1)
+            return buckets_in(import_memory(ring.handle, ring.size, device).view(SLOTS, -1))
     except (OSError, RuntimeError) as error:
         raise SyncError(f"The engine's memory cannot be mapped: {error}. {_REMEDY}") from error
     raise out_of_reach(ring)

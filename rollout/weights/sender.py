@@ -1,6 +1,7 @@
 """The sender's side of a sync. It blocks, so tensors are read on the thread and CUDA stream that made them."""
 
 import contextlib
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -162,23 +163,24 @@ class Sync:
             self._link = self._links.get(self._transport, self._opened, self._crew, tensor.device)
             self._cursor = Cursor(self._link.bucket_bytes)
         canonical, dtype = self._opened.schema.canonical(name), self._ledger.dtype_of(name)
-        width = tensor.shape[1:].numel()
-        for run in self._cursor.place(range(tensor.shape[0]), width * dtype.itemsize):
+        height, width = tensor.shape[0], math.prod(shape[1:])
+        for run in self._cursor.place(range(height), width * dtype.itemsize):
             if run is None:
                 self._send_bucket()
                 continue
             rows, offset = run
             start, slot = first_row + rows.start, self._buckets_sent % SLOTS
-            values = tensor[rows.start : rows.stop] if self._link.targets else torch.empty(0)
+            if self._link.targets:
+                is_whole = len(rows) == height and isinstance(tensor, Tensor)
+                values: Any = tensor if is_whole else tensor[rows.start : rows.stop]
             for buckets, slices, copies, is_first in self._link.targets:
                 kept = slices.get(canonical) if slices else None
                 row, part = slice_of(values, start, kept) if kept else (start, values)
-                if len(part):
-                    target = buckets[slot, offset : offset + part.numel() * dtype.itemsize]
+                if part.numel():
                     index = row * width + (kept.first_column if kept else 0)
                     is_counted = canonical not in copies if kept else is_first
                     tally = partial(self._ledger.tally, name if is_counted else None)
-                    checked_copy(part, target.view(dtype).view(part.shape), index, width, tally)
+                    checked_copy(part, buckets[slot].values(offset, dtype, part.shape), index, width, tally)
             self._pieces.append(Piece(name, dtype_name(dtype), shape, start, len(rows), offset))
 
     def _send_bucket(self) -> None:

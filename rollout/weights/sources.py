@@ -50,6 +50,8 @@ def checked_pairs(weights: Any, crew: Crew) -> Pairs:
         parse_dtype(name, dtype_name(values.dtype))
         if values.is_meta or values.layout != torch.strided:
             raise SyncError(f"{name} holds no dense values: it is a {values.layout} tensor on {values.device}")
+        if values.numel() and values.data_ptr() == values.storage_offset() * values.itemsize:
+            raise SyncError(f"{name} has no memory of its own: it was freed, as FSDP does, or it wraps other tensors")
         return tensor
 
     def checked(pair: Any) -> tuple[str, Source]:

@@ -11,6 +11,7 @@ from rollout.kernels.interface import Ops
 from rollout.protocol.commands import Piece, Schema
 from rollout.protocol.errors import SyncError
 from rollout.weights.adapters import FACTORS, UP, AdapterCopy, with_adapter
+from rollout.weights.buckets import Bucket
 from rollout.weights.layout import Copy, Layout, Place, dtype_name, parse_dtype, slice_of
 from rollout.weights.ledger import Ledger
 from rollout.weights.parts import in_parts
@@ -25,7 +26,7 @@ class Transaction:
         self.bytes = 0
         self._ops = ops
 
-    def write_bucket(self, pieces: list[Piece], bucket: Tensor, sliced: bool) -> None:
+    def write_bucket(self, pieces: list[Piece], bucket: Bucket, size: int, sliced: bool) -> None:
         """If `sliced`, the bucket holds only this rank's part of each piece, but all of an adapter's."""
         self.ledger.admit((piece.name, piece.shape, piece.first_row, piece.rows) for piece in pieces)
         parts = []
@@ -35,12 +36,12 @@ class Transaction:
             is_cut = sliced and not piece.name.endswith(FACTORS)
             shape = (len(rows), len(place.columns)) if is_cut else (piece.rows, place.width)
             stop = piece.offset + math.prod(shape) * dtype.itemsize
-            if stop > len(bucket) or piece.offset % dtype.itemsize:
+            if stop > size or piece.offset % dtype.itemsize:
                 raise SyncError(
                     f"{piece.name} is placed at bytes {piece.offset} to {stop}, "
-                    f"which is misaligned or outside its bucket of {len(bucket)} bytes"
+                    f"which is misaligned or outside its bucket of {size} bytes"
                 )
-            values = bucket[piece.offset : stop].view(dtype).view(shape[: len(piece.shape)])
+            values = bucket.values(piece.offset, dtype, shape[: len(piece.shape)])
             parts.append((rows.start, values) if is_cut else slice_of(values, piece.first_row, place.kept))
             self.bytes += piece.rows * place.width * dtype.itemsize
         for piece, part in zip(pieces, parts, strict=True):
@@ -61,7 +62,7 @@ class Transaction:
         self._store(name, *slice_of(values, first_row, self._place(name).kept))
 
     def _store(self, name: str, first_row: int, part: Tensor) -> None:
-        if not len(part):
+        if not part.numel():
             return
         place, copy, tally = self._place(name), self._copy(name), self.ledger.tally(name, self._ops.device)
         weight, done, index = copy.weights[place.parameter], first_row - place.rows.start, place.index(first_row)

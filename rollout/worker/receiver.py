@@ -33,6 +33,7 @@ from rollout.protocol.ranks import (
     SetGroup,
 )
 from rollout.weights.broadcast import BroadcastGroup, way_to_trainer
+from rollout.weights.buckets import Bucket
 from rollout.weights.checkpoint import Checkpoint, Reader, load_random
 from rollout.weights.named_group import NamedGroup
 from rollout.weights.ring import OwnedRing, map_ring
@@ -49,7 +50,7 @@ class Receiver:
         self._link: OwnedRing | BroadcastGroup | None = None
         self._groups: dict[str, NamedGroup] = {}
         self._reader: Reader | None = None
-        self._disk_rings: dict[str, torch.Tensor] = {}
+        self._disk_rings: dict[str, list[Bucket]] = {}
         self._inbox = settings.post.inbox(zmq.asyncio.Context(), f"weights-{settings.rank}")
         self.address = address_of(self._inbox)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -129,20 +130,20 @@ class Receiver:
         return None
 
     async def _put(self, message: Put, data: list[zmq.Frame]) -> None:
-        link = self._link
+        link, size = self._link, message.size
         if message.transport == "http":
-            bucket = torch.frombuffer(data[0].buffer, dtype=torch.uint8)
+            bucket, size = Bucket(torch.frombuffer(data[0].buffer, dtype=torch.uint8)), len(data[0])
         elif message.ring:
-            bucket = self._disk_ring(message.ring)[message.slot, : message.size]
+            bucket = self._disk_ring(message.ring)[message.slot]
         elif not link or isinstance(link, OwnedRing) != (message.transport == "ipc"):
             raise SyncError(f"No {message.transport} link is connected")
         elif message.slot >= SLOTS or message.size > self._bucket_bytes:
             raise SyncError(f"slot must be below {SLOTS}, and size at most {self._bucket_bytes}")
         else:
-            bucket = link.buckets[message.slot, : message.size]
+            bucket = link.buckets[message.slot]
             if isinstance(link, BroadcastGroup):
                 await asyncio.wrap_future(link.transfer(message.slot, message.size))
-        await self._write(lambda sync: sync.write_bucket(message.pieces, bucket, sliced=message.transport == "ipc"))
+        await self._write(lambda sync: sync.write_bucket(message.pieces, bucket, size, message.transport == "ipc"))
 
     async def _set_group(self, message: SetGroup) -> None:
         if old := self._groups.pop(message.name, None):
@@ -179,7 +180,7 @@ class Receiver:
         self._reader = Reader(checkpoint, self._store.schema)
         return OpenedFolder(self._reader.ring, self._reader.buckets)
 
-    def _disk_ring(self, ring: HostRing) -> torch.Tensor:
+    def _disk_ring(self, ring: HostRing) -> list[Bucket]:
         if ring.name not in self._disk_rings:
             self._disk_rings[ring.name] = map_ring(ring)
         return self._disk_rings[ring.name]

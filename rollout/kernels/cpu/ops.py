@@ -43,7 +43,8 @@ class CpuOps(Ops):
         self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int, tally: Tensor
     ) -> None:
         if len(weight.shape) == 1:
-            packing.copy(values, weight.data[first_row : first_row + len(values)], first_index, index_stride, tally)
+            target = weight.data if values.shape == weight.shape else weight.data[first_row:][: len(values)]
+            packing.copy(values, target, first_index, index_stride, tally)
         else:
             packing.pack(values, weight, first_row, first_index, index_stride, tally)
 

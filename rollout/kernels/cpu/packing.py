@@ -6,7 +6,9 @@ of its rows: the transpose, taken on words. A product then reads every panel onc
 
 from __future__ import annotations
 
+import functools
 import math
+import threading
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from rollout.kernels.checked_copy import KEY_MULTIPLIER, as_rows
+from rollout.kernels.checked_copy import KEY_MULTIPLIER
 from rollout.kernels.cpu import simd
 from rollout.kernels.cpu.compiler import compiled, helper
 from rollout.kernels.cpu.simd import (
@@ -35,7 +37,7 @@ from rollout.kernels.cpu.simd import (
     value_bytes,
     word_pointer,
 )
-from rollout.kernels.cpu.tape import invoke
+from rollout.kernels.cpu.tape import c_function
 from rollout.kernels.cpu.target import LANES, PANEL
 from rollout.kernels.interface import Weight
 
@@ -128,27 +130,33 @@ def _pack(
     _fence()
 
 
-def _run(kernel: Any, source: Tensor, dtype: torch.dtype, index: int, stride: int, tally: Tensor, *rest: Any) -> None:
-    source = as_rows(source)
+def _run(kernel: Any, source: Tensor, dtype: torch.dtype, index: int, stride: int, tally: Tensor, *rest: int) -> None:
+    """Called for every tensor of a sync, so the usual case makes no view."""
     if source.dtype != dtype and {source.dtype, dtype} != _FUSED_CASTS:
         exact, source = source, source.to(dtype)
         tally[2] |= not torch.equal(source.to(exact.dtype), exact)
-    if source.stride(1) != 1:
+    if source.stride(-1) != 1:
         source = source.contiguous()
-    invoke(compiled(kernel, dtype, source.dtype), source, source.stride(0), *source.shape, index, stride, tally, *rest)
+    rows = (source.data_ptr(), source.stride(0), *(1, *source.shape)[-2:])  # a vector is one row
+    c_function(compiled(kernel, dtype, source.dtype))(*rows, index, stride, tally.data_ptr(), *rest)
 
 
 def copy(source: Tensor, target: Tensor, first_index: int, index_stride: int, tally: Tensor) -> None:
     assert source.shape == target.shape and target.is_contiguous()
-    _run(_copy, source, target.dtype, first_index, index_stride, tally, target)
+    _run(_copy, source, target.dtype, first_index, index_stride, tally, target.data_ptr())
+
+
+@functools.cache
+def _scratch(thread: int, stride: int) -> Tensor:
+    return torch.empty(LANES, stride)
 
 
 def pack(source: Tensor, weight: Weight, first_row: int, first_index: int, index_stride: int, tally: Tensor) -> None:
+    packed, stride = weight.data.data_ptr(), weight.shape[1] // 32 * 32 + 32
     assert source.shape[1] == weight.shape[1] and 0 <= first_row <= weight.shape[0] - source.shape[0]
-    assert weight.data.data_ptr() % 64 == 0
-    stride = weight.shape[1] // 32 * 32 + 32
-    scratch = torch.empty(LANES, stride, dtype=weight.data.dtype)
-    _run(_pack, source, weight.data.dtype, first_index, index_stride, tally, weight, first_row, scratch, stride)
+    assert packed % 64 == 0
+    scratch = _scratch(threading.get_ident(), stride).data_ptr()
+    _run(_pack, source, weight.data.dtype, first_index, index_stride, tally, packed, first_row, scratch, stride)
 
 
 def packed_values(rows: int, columns: int, dtype: torch.dtype) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -51,13 +52,15 @@ def word(argument: Argument) -> int:
 
 
 @functools.cache
-def _callable(kernel: Any, arguments: int) -> Any:
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(kernel.address)
+def c_function(kernel: Any) -> Any:
+    """Takes words, and runs the kernel on this thread without the GIL."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(inspect.signature(kernel.__wrapped__).parameters))(
+        kernel.address
+    )
 
 
 def invoke(kernel: Any, *arguments: Argument) -> None:
-    """Calls a compiled kernel on this thread, without the GIL."""
-    _callable(kernel, len(arguments))(*map(word, arguments))
+    c_function(kernel)(*map(word, arguments))
 
 
 @helper
@@ -144,7 +147,7 @@ class Threads:
                 if not running.cancel():
                     running.result()
 
-        work = _callable(compiled(_work), 7)
+        work = c_function(compiled(_work))
         counters = np.zeros((self.count + 1, len(entries) + _LINE), np.int64)
         tape = (entries.ctypes.data, len(entries), counters.ctypes.data)
         scratch, stride, pulse = self._scratch.data_ptr(), 4 * self._scratch.stride(0), self.pulse.data_ptr()
