@@ -29,7 +29,7 @@ class Ledger:
         self._rows: dict[str, int] = {}
         self._names = [*schema.shapes, *schema.aliases]
         self.lines = {name: line for line, name in enumerate(self._names)}
-        self._tallies: dict[torch.device, tuple[Tensor, tuple[Tensor, ...]]] = {}  # a table, and its lines
+        self._tallies: dict[torch.device, Tensor] = {}
 
     def dtype_of(self, name: str) -> torch.dtype:
         return DTYPES[self.schema.dtypes.get(self.schema.canonical(name), self.schema.dtype)]
@@ -64,15 +64,14 @@ class Ledger:
     def tally(self, name: str | None, device: torch.device) -> Tensor:
         """Where checked copies leave what they saw, with no wait for the device. With no name it is not counted."""
         if device not in self._tallies:
-            table = torch.zeros(len(self.lines) + 1, TALLY_FIELDS, dtype=torch.int64, device=device)
-            self._tallies[device] = (table, table.unbind())
-        return self._tallies[device][1][self.lines[name] if name else -1]
+            self._tallies[device] = torch.zeros(len(self.lines) + 1, TALLY_FIELDS, dtype=torch.int64, device=device)
+        return self._tallies[device][self.lines[name] if name else -1]
 
     def check_values(self) -> np.ndarray:
         """Waits for the copies so far and refuses what they flagged. Returns the checksums, by line."""
         totals = np.zeros((len(self.lines) + 1, TALLY_FIELDS), np.int64)
-        for table, _ in self._tallies.values():
-            totals += table.cpu().numpy()
+        for tallies in self._tallies.values():
+            totals += tallies.cpu().numpy()
         self._add_up(torch.from_numpy(totals))
         seen = totals[:-1]
         for line in seen[:, 1 : 2 if self.schema.may_round else 3].nonzero()[0]:

@@ -33,7 +33,8 @@ def _cut(name: str, source: Any, shape: tuple[int, ...], start: int) -> Any:
     if source is None or shape == source.shape:
         return source
     if isinstance(source, Tensor):
-        return source.reshape(-1)[start : start + math.prod(shape)].view(shape)
+        source = source.contiguous()  # and then a single view, since packed experts have thousands of parts
+        return source.as_strided(shape, (*shape[1:], 1), int(source.storage_offset()) + start)
     width = source.shape[1:].numel()
     if isinstance(source, Merged):
         row, updates = start // width, []
