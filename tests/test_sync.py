@@ -19,6 +19,7 @@ from support import (
     tiny_model,
     train_step,
 )
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from rollout import Engine, InvalidRequest, InvalidState, SamplingParams, SyncError
 from rollout.protocol.commands import HostRing
@@ -76,6 +77,11 @@ def test_a_refused_sync_names_the_tensor_and_leaves_the_old_version(client, mode
         assert assert_serves(client, model)[0].weight_versions[0] == 0
     assert client.update_weights(other, transport=transport).version == 1
     assert_serves(client, other)
+
+
+def test_tensors_that_wrap_others_are_read(engine, other):
+    engine.update_weights({name: AsyncCollectiveTensor(tensor) for name, tensor in other.state_dict().items()})
+    assert_serves(engine, other)
 
 
 def test_all_wrong_names_are_listed_at_once(engine, other):

@@ -44,6 +44,7 @@ from rollout.weights.adapters import accepted_ranks, with_adapter
 _TURN_SECONDS = 2.0  # how long a second trainer waits for the first, which may have just died
 _REMEMBERED_FAILURES = 16
 _MOST_BUCKETS_AHEAD = 16
+_ASKED_FOR = "its trainer asked for that"
 
 
 class _Sync:
@@ -181,12 +182,12 @@ class Syncs:
     async def abort(self, sync_id: str) -> str | None:
         earlier_cause = self._failures.get(sync_id)
         if (sync := self._current) and sync.id == sync_id:
-            self._fail(sync, "its trainer asked for that")
+            self._fail(sync, _ASKED_FOR)
             await sync.over.wait()
         else:
-            self._remember(sync_id, "its trainer asked for that")
+            self._remember(sync_id, _ASKED_FOR)
         self._ranks.check()
-        return earlier_cause
+        return None if earlier_cause == _ASKED_FOR else earlier_cause
 
     async def load_from_disk(self, command: LoadFromDisk) -> SyncReport:
         opened = await self.begin(SyncBegin(**{name: getattr(command, name) for name in NewVersion.__struct_fields__}))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rollout.kernels.checked_copy import is_wrapper
 from rollout.kernels.cpu import packing
 from rollout.kernels.cpu.ops import CpuOps
 from rollout.kernels.interface import Ops
@@ -25,6 +26,8 @@ def checked_copy(
     source: Tensor, target: Tensor, first_index: int, index_stride: int, tally_on: Callable[[torch.device], Tensor]
 ) -> None:
     """Copies a vector, or rows of a matrix, into a contiguous `target`. It runs on a GPU if either is on one."""
+    if is_wrapper(source):
+        source = torch.empty(source.shape, dtype=source.dtype, device=source.device).copy_(source)
     if source.is_cpu and target.is_cpu:
         packing.copy(source, target, first_index, index_stride, tally_on(source.device))
     else:

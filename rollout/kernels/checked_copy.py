@@ -11,6 +11,11 @@ KEY_MULTIPLIER = 0x9E3779B1
 CHECKSUM_MODULUS = 2**64
 
 
+def is_wrapper(values: Tensor) -> bool:
+    """Such a subclass keeps its values in other tensors, so only torch's own ops can read them."""
+    return hasattr(values, "__tensor_flatten__")
+
+
 def as_rows(values: Tensor) -> Tensor:
     """A vector is copied as one row."""
     return values if values.dim() == 2 else values[None]

@@ -286,7 +286,7 @@ class SyncCommit(SyncCommand):
 
 
 class SyncAbort(SyncCommand):
-    """Answers with the cause, if the engine had aborted the sync already."""
+    """Answers with the cause, if the engine had already aborted the sync by itself."""
 
     route, reply = "/sync/abort", str | None
 

@@ -257,7 +257,7 @@ class Sync:
             if not self._crew.rank and not isinstance(cause, EngineUnavailable):
                 reason = self._caller.submit(commands.SyncAbort(sync_id=self._id)).result()
                 if reason and is_symptom:
-                    self._failure = SyncError(f"The sync was aborted: {reason}")
+                    self._failure = SyncError(f"The sync was aborted: {reason}. {cause}")
         except EngineUnavailable as error:  # which explains a broken broadcast better
             self._failure = (self._engine_lost or error) if isinstance(cause, SyncError) else cause
         except RolloutError:  # an engine that cannot be told aborts by itself

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.kernels.checked_copy import is_wrapper
 from rollout.protocol.errors import SyncError
 from rollout.weights.bare_adapter import Adapter
 from rollout.weights.crew import Crew, RankCrew
@@ -50,8 +51,8 @@ def checked_pairs(weights: Any, crew: Crew) -> Pairs:
         parse_dtype(name, dtype_name(values.dtype))
         if values.is_meta or values.layout != torch.strided:
             raise SyncError(f"{name} holds no dense values: it is a {values.layout} tensor on {values.device}")
-        if values.numel() and values.data_ptr() == values.storage_offset() * values.itemsize:
-            raise SyncError(f"{name} has no memory of its own: it was freed, as FSDP does, or it wraps other tensors")
+        if not is_wrapper(values) and values.numel() and values.data_ptr() == values.storage_offset() * values.itemsize:
+            raise SyncError(f"{name} has no memory of its own. It may have been freed, as FSDP does outside a step")
         return tensor
 
     def checked(pair: Any) -> tuple[str, Source]:
