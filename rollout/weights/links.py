@@ -54,8 +54,8 @@ class Link:
 
     def __init__(self, caller: Caller, opened: SyncOpened, crew: Crew) -> None:
         self._caller, self.bucket_bytes = caller, min(opened.bucket_bytes, _HTTP_BUCKET_BYTES)
-        memory = torch.empty(SLOTS, self.bucket_bytes, dtype=torch.uint8)
-        self.targets = [] if crew.rank else [Target(buckets_in(memory))]
+        shape = (SLOTS, self.bucket_bytes)
+        self.targets = [] if crew.rank else [Target(buckets_in(torch.empty(shape, dtype=torch.uint8)))]
 
     def wait_until_written(self) -> None:
         """Streams of different processes are ordered through the host: a bucket is announced only once it is full."""

@@ -37,7 +37,7 @@ BLOCK_QUERIES = 48  # queries (rows × heads of a KV head) that go through the p
 SHARES_A_THREAD = 4
 _ROW_COST = 128  # what a row costs beside its positions, in positions
 _HEADROOM = 8.0  # how far a score may exceed the one that weights are relative to, before sums are rescaled
-_LOWEST = -3e38
+_LOWEST = -3e38  # that score before the first page; finite, since -inf less -inf is NaN
 _PAGE, _START, _FILLED, _FIRST_ROW, _STOP_ROW, _RUN_FIELDS = range(6)
 
 
@@ -251,9 +251,8 @@ def attend(
                     tile(queries, x, padded, keys + i, PAGE_TOKENS, size, scores + i, PAGE_TOKENS, 0, ahead, step)
                     ahead += size * step
                 for i in range(queries):
-                    oldest, newest = _oldest_visible(positions[row], window), positions[row]
-                    visible = (oldest - run[_START], newest + 1 - run[_START])
-                    _weigh(scores + i * PAGE_TOKENS, visible[0], visible[1], y + i * sums_stride, width)
+                    oldest, newest = _oldest_visible(positions[row], window) - run[_START], positions[row] - run[_START]
+                    _weigh(scores + i * PAGE_TOKENS, oldest, newest + 1, y + i * sums_stride, width)
                     row, member = (row + 1, 0) if member == group - 1 else (row, member + 1)
                 for i in range(0, width, PANEL):
                     tile(

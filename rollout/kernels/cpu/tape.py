@@ -54,9 +54,8 @@ def word(argument: Argument) -> int:
 @functools.cache
 def c_function(kernel: Any) -> Any:
     """Takes words, and runs the kernel on this thread without the GIL."""
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(inspect.signature(kernel.__wrapped__).parameters))(
-        kernel.address
-    )
+    words = [ctypes.c_int64] * len(inspect.signature(kernel.__wrapped__).parameters)
+    return ctypes.CFUNCTYPE(None, *words)(kernel.address)
 
 
 def invoke(kernel: Any, *arguments: Argument) -> None:
