@@ -93,12 +93,25 @@ class MLAConfig:
 
 
 @dataclass(frozen=True)
+class GatedDeltaNetConfig:
+    """The sizes of a Gated DeltaNet block, which mixes tokens through a recurrent state and has no KV."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_head_dim: int
+    value_head_dim: int
+    conv_kernel_size: int
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """Describes one decoder layer of the whole model, before it is split over ranks."""
 
-    attention: AttentionSpec
+    attention: AttentionSpec | None  # None if another block mixes the tokens
     mla: MLAConfig | None = None  # None for grouped-query attention
     moe: MoEConfig | None = None  # None for a dense MLP
+    gated_delta_net: GatedDeltaNetConfig | None = None  # in place of attention
+    rope_index: int = 0  # in `ModelConfig.ropes`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,23 +132,28 @@ class ModelConfig:
     intermediate_size: int = 0  # of a dense MLP
     rms_norm_eps: float = 0
     tie_word_embeddings: bool = False
-    rope: Rope = Rope(torch.zeros(0))
+    ropes: tuple[Rope, ...] = (Rope(torch.zeros(0)),)  # if there are several, none depends on the length
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
     has_fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
     has_mtp_layer: bool = False  # the checkpoint may have a layer for multi-token prediction (MTP) after the last
-    moe: MoEConfig | None = None  # what the MoE layers share
+    moe: MoEConfig | None = None  # the MoE layers may differ from it, but not in `layers` or `routing`
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
 
     @property
+    def rope(self) -> Rope:
+        """The first RoPE, which says for all layers how the frequencies depend on a sequence's length."""
+        return self.ropes[0]
+
+    @property
     def attention_specs(self) -> tuple[AttentionSpec, ...]:
         """The distinct kinds of attention among the layers."""
-        return tuple(dict.fromkeys(layer.attention for layer in self.layers))
+        return tuple(dict.fromkeys(layer.attention for layer in self.layers if layer.attention))
 
     @property
     def is_native(self) -> bool:

@@ -17,7 +17,7 @@ HEAD = "lm_head.weight"
 
 
 class Block(Protocol):
-    """The attention or the MLP of one layer. Its constructor declares its weights, caches and buffers to the model."""
+    """A layer's token mixer or MLP. Its constructor declares its weights, caches and buffers to the model."""
 
     def forward(self, ctx: ForwardContext, hidden_states: Tensor, out: Tensor) -> None:
         """Writes this rank's term of the result, which the decoder then all-reduces. Both are [tokens, hidden_size]."""
@@ -62,11 +62,7 @@ class Decoder(Model):
         block: Block
 
         norm = self._add_norm(f"{prefix}.input_layernorm")
-        if layer.mla:
-            block = MLAAttention(self, f"{prefix}.self_attn", layer.attention, layer.mla)
-        else:
-            block = GroupedQueryAttention(self, f"{prefix}.self_attn", layer.attention)
-        self._blocks.append(_NormedBlock(norm, block))
+        self._blocks.append(_NormedBlock(norm, self._token_mixer(prefix, layer)))
 
         norm = self._add_norm(f"{prefix}.post_attention_layernorm")
         if layer.moe:
@@ -74,6 +70,12 @@ class Decoder(Model):
         else:
             block = DenseMlp(self, f"{prefix}.mlp", self.config.intermediate_size)
         self._blocks.append(_NormedBlock(norm, block))
+
+    def _token_mixer(self, prefix: str, layer: LayerSpec) -> Block:
+        assert layer.attention
+        if layer.mla:
+            return MLAAttention(self, f"{prefix}.self_attn", layer.attention, layer.mla)
+        return GroupedQueryAttention(self, f"{prefix}.self_attn", layer.attention)
 
     def _add_norm(self, prefix: str) -> str:
         self.layout.add(prefix, f"{prefix}.weight", (self.config.hidden_size,))

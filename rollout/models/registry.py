@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from rollout.models.config import ModelConfig, Rope
-from rollout.models.families import FAMILIES, PARTLY_ROTARY, SHIP_STOCK_CODE, Fields, head_dim_of
+from rollout.models.config import ModelConfig
+from rollout.models.families import FAMILIES
+from rollout.models.families.common import ATTENTION_LAYER_TYPES, Fields, NotNative
+from rollout.models.families.rope import read_rope
 from rollout.protocol.errors import StartupError
 from rollout.sync.checkpoint.folders import model_folders
 from rollout.sync.checkpoint.saved_files import CONFIG, GENERATION_CONFIG
 from rollout.weights.model_config import family_of
 
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_OTHER_INPUTS = ("vision_config", "audio_config", "text_config")
 SUPPORTED = (
     f"Supported: unquantised text decoders, natively of the types {', '.join(FAMILIES)}, and others with ordinary "
     "attention through transformers"
@@ -27,12 +27,6 @@ def _why_unsupported(config: Any) -> str | None:
     """Returns what rules a model out for the native and the transformers implementation alike, if anything does."""
     if getattr(config, "quantization_config", None):
         return "is quantised (quantization_config)"
-    other_inputs = [name for name in ("vision_config", "audio_config", "text_config") if getattr(config, name, None)]
-    if other_inputs:
-        return f"takes more than text ({', '.join(other_inputs)})"
-    other_layers = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
-    if other_layers:
-        return f"has layers that are not ordinary attention (layer_types has {', '.join(sorted(other_layers))})"
     if getattr(config, "is_encoder_decoder", False):
         return "has an encoder (is_encoder_decoder)"
     if not getattr(config, "is_causal", True):
@@ -40,37 +34,8 @@ def _why_unsupported(config: Any) -> str | None:
     return None
 
 
-def _native_family(config: Any, has_own_code: bool) -> str | None:
-    """Returns the native family that runs this config, or None if transformers' code has to."""
-    family = family_of(config)
-    if has_own_code or family not in FAMILIES:
-        return None
-    rope = config.rope_parameters
-    if rope.get("partial_rotary_factor", 1) != 1 and family not in PARTLY_ROTARY:
-        raise StartupError(f"The config has partial_rotary_factor={rope['partial_rotary_factor']}. Supported: 1")
-    is_usual = config.hidden_act in ("silu", "swish") and rope.get("rope_type", "default") in _ROPE_TYPES
-    return family if is_usual else None
-
-
-def _rope(config: Any) -> Rope:
-    rope = config.rope_parameters
-    rope_type = rope.get("rope_type", "default")
-    if rope_type == "default":
-        rotary_dim = int(head_dim_of(config) * rope.get("partial_rotary_factor", 1))
-        return Rope(1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim))
-
-    def frequencies_at(length: int) -> torch.Tensor:
-        scaled: torch.Tensor = ROPE_INIT_FUNCTIONS[rope_type](config, "cpu", seq_len=length)[0]
-        return scaled
-
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, "cpu")
-    if rope_type == "dynamic":
-        return Rope(frequencies, short_positions=config.max_position_embeddings, frequencies_at=frequencies_at)
-    if rope_type == "longrope":
-        short_positions = rope["original_max_position_embeddings"]
-        long_frequencies = frequencies_at(short_positions + 1)
-        return Rope(long_frequencies, scale, short_frequencies=frequencies, short_positions=short_positions)
-    return Rope(frequencies, scale)
+def _other_layer_types(config: Any, known: tuple[str, ...]) -> str:
+    return ", ".join(sorted(set(getattr(config, "layer_types", None) or ()) - set(known)))
 
 
 def _max_positions(config: Any, is_native: bool) -> int:
@@ -87,15 +52,27 @@ def _max_positions(config: Any, is_native: bool) -> int:
     return max(positions, int(unscaled * (rope.get("factor") or 1)))
 
 
-def _native_fields(config: Any, family: str) -> Fields:
-    common = {
-        "implementation": family,
-        "intermediate_size": config.intermediate_size,
-        "rms_norm_eps": config.rms_norm_eps,
-        "tie_word_embeddings": config.tie_word_embeddings,
-        "rope": _rope(config),
-    }
-    return common | FAMILIES[family](config)
+def _native_fields(config: Any) -> Fields | None:
+    """Returns what a native family reads from a text config, or None if transformers' code has to run it."""
+    name = family_of(config)
+    if name not in FAMILIES:
+        return None
+    family = FAMILIES[name]
+    rotary_part = config.rope_parameters.get("partial_rotary_factor", 1)
+    if rotary_part != 1 and not family.is_partly_rotary:
+        raise StartupError(f"The config has partial_rotary_factor={rotary_part}. Supported: 1")
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in family.activations or _other_layer_types(config, family.layer_types):
+        return None
+    try:
+        fields = family.read(config)
+        if "ropes" not in fields:
+            fields["ropes"] = (read_rope(config),)
+    except NotNative:
+        return None
+    same_names = ("intermediate_size", "rms_norm_eps", "tie_word_embeddings")
+    fields |= {field: getattr(config, field) for field in same_names if field not in fields}
+    return fields | {"implementation": name}
 
 
 def _traced_fields(config: Any, has_own_code: bool) -> Fields:
@@ -103,6 +80,10 @@ def _traced_fields(config: Any, has_own_code: bool) -> Fields:
     from rollout.models.hf_backend.probe import trace_layers
 
     try:
+        if other_inputs := [name for name in _OTHER_INPUTS if getattr(config, name, None)]:
+            raise ValueError(f"it takes more than text ({', '.join(other_inputs)})")
+        if other_layers := _other_layer_types(config, ATTENTION_LAYER_TYPES):
+            raise ValueError(f"it has layers that are not ordinary attention (layer_types has {other_layers})")
         if not has_own_code:
             config.auto_map = {}
         layers = trace_layers(config, _max_positions(config, is_native=False))
@@ -124,8 +105,8 @@ def read_config(folder: Path, trust_remote_code: bool, **changes: Any) -> ModelC
     folders = model_folders(folder)
     folder = folders.holding(CONFIG)
     try:
-        is_stock = json.loads((folder / CONFIG).read_bytes()).get("model_type") in SHIP_STOCK_CODE
-        trusted = trust_remote_code and not is_stock
+        family = FAMILIES.get(json.loads((folder / CONFIG).read_bytes()).get("model_type"))
+        trusted = trust_remote_code and not (family and family.ships_stock_code)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         config.update(changes)
     except Exception as error:  # validators raise errors of their own
@@ -134,13 +115,13 @@ def read_config(folder: Path, trust_remote_code: bool, **changes: Any) -> ModelC
         raise StartupError(f"This {config.model_type!r} model {problem}. {SUPPORTED}")
 
     has_own_code = trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    family = _native_family(config, has_own_code)
-    fields = _native_fields(config, family) if family else _traced_fields(config, has_own_code)
+    native_fields = None if has_own_code else _native_fields(config)
+    fields = native_fields or _traced_fields(config, has_own_code)
     return ModelConfig(
         transformers_config=config,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        max_positions=_max_positions(config, is_native=family is not None),
+        max_positions=_max_positions(config, is_native=native_fields is not None),
         dtype=config.dtype or torch.float32,
         has_master_weights=getattr(config, "has_master_weights", False),
         eos_ids=_eos_ids(folders.holding(GENERATION_CONFIG), config),

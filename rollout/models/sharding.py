@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rollout.kernels.specs import AttentionSpec
-from rollout.models.config import ModelConfig
+from rollout.models.config import LayerSpec, ModelConfig
 from rollout.protocol.errors import StartupError
 
 
@@ -40,21 +40,24 @@ class Shard:
         return min(self.tp_size, spec.num_kv_heads)  # with fewer KV heads than ranks, neighbours hold the same head
 
 
-def _can_split(spec: AttentionSpec, tp_size: int) -> bool:
-    if spec.num_heads % tp_size:
-        return False
-    return spec.num_kv_heads % tp_size == 0 or tp_size % spec.num_kv_heads == 0
+def _why_not(layer: LayerSpec, tp_size: int) -> str | None:
+    """Names the heads of a layer that `tp_size` ranks cannot split, if there are any."""
+    if spec := layer.attention:
+        splits_kv = spec.num_kv_heads % tp_size == 0 or tp_size % spec.num_kv_heads == 0
+        if spec.num_heads % tp_size or not splits_kv:
+            return f"{spec.num_heads} query and {spec.num_kv_heads} KV heads"
+    if (delta_net := layer.gated_delta_net) and delta_net.num_key_heads % tp_size:
+        return f"{delta_net.num_key_heads} key heads of linear attention"
+    return None
 
 
 def usable_tp_sizes(config: ModelConfig) -> list[int]:
     """Returns the sizes that split every layer's heads evenly and leave no rank with an empty matrix."""
     if not config.is_native:
         return [1]
-    specs = config.attention_specs
-    widths = [config.intermediate_size, config.vocab_size, *(spec.num_heads for spec in specs)]
-    if config.moe:
-        widths.append(config.moe.intermediate_size)
-    return [tp_size for tp_size in range(1, min(widths) + 1) if all(_can_split(spec, tp_size) for spec in specs)]
+    widths = [config.vocab_size, *(spec.num_heads for spec in config.attention_specs)]
+    widths += [layer.moe.intermediate_size if layer.moe else config.intermediate_size for layer in config.layers]
+    return [size for size in range(1, min(widths) + 1) if not any(_why_not(layer, size) for layer in config.layers)]
 
 
 def shard_of(config: ModelConfig, rank: int, tp_size: int) -> Shard:
@@ -63,10 +66,7 @@ def shard_of(config: ModelConfig, rank: int, tp_size: int) -> Shard:
         raise StartupError("A model that runs through transformers' code needs tp_size=1. dp_size can be larger")
     usable = usable_tp_sizes(config)
     if tp_size not in usable:
-        specs = config.attention_specs
-        spec = next((spec for spec in specs if not _can_split(spec, tp_size)), specs[0])
-        raise StartupError(
-            f"tp_size={tp_size} cannot split {spec.num_heads} query and {spec.num_kv_heads} KV heads. "
-            f"Sizes that can: {', '.join(map(str, usable))}"
-        )
+        reasons = filter(None, (_why_not(layer, tp_size) for layer in config.layers))
+        reason = next(reasons, "matrices with so few rows")
+        raise StartupError(f"tp_size={tp_size} cannot split {reason}. Sizes that can: {', '.join(map(str, usable))}")
     return Shard(rank, tp_size)

@@ -1,0 +1,14 @@
+"""The native families, by the `model_type` of their text config. A file holds one family, or a few close kin."""
+
+from rollout.models.families import (
+    deepseek,
+    llama,
+    qwen,
+)
+from rollout.models.families.common import Family
+
+FAMILIES: dict[str, Family] = {
+    **llama.FAMILIES,
+    **qwen.FAMILIES,
+    **deepseek.FAMILIES,
+}

@@ -1,0 +1,49 @@
+"""Qwen2 and Qwen3, dense and MoE."""
+
+from dataclasses import replace
+from typing import Any
+
+from rollout.kernels.specs import RouterSpec
+from rollout.models.config import MoEConfig
+from rollout.models.families.common import Family, Fields, attention_bias, gqa_layers, one_window, window_by_layer
+
+
+def _qwen2(config: Any) -> Fields:
+    return gqa_layers(config, window_by_layer(config)) | {"qkv_bias": True}
+
+
+def _qwen3(config: Any) -> Fields:
+    return gqa_layers(config, window_by_layer(config)) | attention_bias(config) | {"qk_norm": True}
+
+
+def _qwen_routed_experts(config: Any) -> MoEConfig | None:
+    if not config.num_experts:
+        return None
+    step = config.decoder_sparse_step
+    dense_layers = config.mlp_only_layers or ()
+    return MoEConfig(
+        routing=RouterSpec(config.num_experts, config.num_experts_per_tok, config.norm_topk_prob),
+        layers=tuple(index for index in range(step - 1, config.num_hidden_layers, step) if index not in dense_layers),
+        intermediate_size=config.moe_intermediate_size,
+    )
+
+
+def _qwen2_moe(config: Any) -> Fields:
+    moe = _qwen_routed_experts(config)
+    if moe:
+        shared_size = config.shared_expert_intermediate_size
+        moe = replace(moe, shared_intermediate_size=shared_size, shared_name="shared_expert", has_shared_gate=True)
+    return gqa_layers(config, window_by_layer(config), moe) | {"qkv_bias": config.qkv_bias}
+
+
+def _qwen3_moe(config: Any) -> Fields:
+    layers = gqa_layers(config, one_window(config), _qwen_routed_experts(config))
+    return layers | attention_bias(config) | {"qk_norm": True}
+
+
+FAMILIES = {
+    "qwen2": Family(_qwen2),
+    "qwen3": Family(_qwen3),
+    "qwen2_moe": Family(_qwen2_moe),
+    "qwen3_moe": Family(_qwen3_moe),
+}
