@@ -1,13 +1,29 @@
 """A step's tokens in fixed buffers, and the copies that fill them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.kernels.specs import AttentionSpec
+
 PAGE_TOKENS = 32
+
+
+class Run(IntEnum):
+    """Columns of a step's table of runs. A run is the adjacent rows of one sequence, and each row is in one run.
+
+    Several runs may have one source, and a run's source may be its own target. No other run has that target as either.
+    """
+
+    FIRST_ROW = 0
+    NUM_ROWS = 1
+    SOURCE = 2  # the recurrent state that it starts from, or -1 for zeros
+    TARGET = 3  # where it leaves the state that follows its last row
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
@@ -54,11 +70,17 @@ class RowCount:
 
 
 class HostBatch(NamedTuple):
-    """The host's copy of the fields of `Batch` that attention is planned from."""
+    """The host's copy of the fields of `Batch` that a step is planned from."""
 
     positions: np.ndarray
     slots: np.ndarray
     page_table: np.ndarray
+    window_tables: Mapping[int, np.ndarray] = {}
+    run_table: np.ndarray = np.zeros((0, len(Run)), np.int32)  # only the runs in use
+
+    def page_table_of(self, spec: AttentionSpec) -> np.ndarray:
+        """Returns the page table of a layer's cache group."""
+        return self.window_tables.get(spec.sliding_window, self.page_table)
 
 
 @dataclass(frozen=True)
@@ -70,6 +92,11 @@ class Batch:
     positions: Tensor  # [max_tokens]
     slots: Tensor  # [max_tokens]: which row of `page_table` is the token's sequence's
     page_table: Tensor  # [max_running, max_pages]
+    # The tables of the cache groups that give their pages back, by sliding window. They are indexed as `page_table` is.
+    # An entry that the slot's rows cannot see is stale: its page has memory, but may be another sequence's by now.
+    window_tables: Mapping[int, Tensor]
+    runs: RowCount  # 0 if the model has no recurrent state
+    run_table: Tensor  # [max_running, len(Run)]; entries beyond `runs` are stale, and their states must not be touched
     output_rows: RowCount
     output_sources: Tensor  # [max_running]: the rows that need logits
     drawn: Tensor  # [max_running]: the last step's tokens, until this one draws its own
@@ -78,7 +105,15 @@ class Batch:
     top_k: int  # the experts of a token, or 0 without MoE
 
     @classmethod
-    def empty(cls, device: torch.device, max_tokens: int, max_running: int, max_pages: int, top_k: int = 0) -> "Batch":
+    def empty(
+        cls,
+        device: torch.device,
+        max_tokens: int,
+        max_running: int,
+        max_pages: int,
+        top_k: int = 0,
+        windows: Sequence[int] = (),
+    ) -> "Batch":
         """Allocates the buffers for steps of up to `max_tokens` tokens."""
 
         def zeros(*shape: int) -> Tensor:
@@ -90,6 +125,9 @@ class Batch:
             positions=zeros(max_tokens),
             slots=zeros(max_tokens),
             page_table=zeros(max_running, max_pages),
+            window_tables={window: zeros(max_running, max_pages) for window in windows},
+            runs=RowCount(device),
+            run_table=zeros(max_running, len(Run)),
             output_rows=RowCount(device),
             output_sources=zeros(max_running),
             drawn=zeros(max_running),
@@ -98,12 +136,23 @@ class Batch:
             top_k=top_k,
         )
 
+    @property
+    def max_runs(self) -> int:
+        """How many runs a launch has to cover. A CUDA graph's step may have one for each of its rows."""
+        return min(self.rows.padded or int(self.runs), len(self.run_table))
+
+    def page_table_of(self, spec: AttentionSpec) -> Tensor:
+        """Returns the page table of a layer's cache group."""
+        return self.window_tables.get(spec.sliding_window, self.page_table)
+
     def load(self, host: HostBatch) -> None:
-        """Takes on the next step's row counts, positions and slots, in stream order."""
+        """Takes on the next step's row counts, positions, slots and runs, in stream order."""
         self.rows.set(len(host.slots))
         self.pairs.set(len(host.slots) * self.top_k)
         upload(self.positions, host.positions)
         upload(self.slots, host.slots)
+        self.runs.set(len(host.run_table))
+        upload(self.run_table, host.run_table)
 
     def token_ids(self) -> Tensor:
         """Returns the token of each row in use, with those that stand for `drawn` filled in."""

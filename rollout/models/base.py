@@ -1,19 +1,20 @@
-"""What every model is made of: declared weights, KV caches and buffers, and a forward pass over ops.
+"""What every model is made of: declared weights, KV caches, states and buffers, and a forward pass over ops.
 
 A model allocates nothing. Its blocks declare what they need when they are built, and the worker allocates that and
 hands it back in a `ForwardContext`. Loading, syncs, sharding and the memory plan all follow from the declarations.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from rollout.kernels.batch import Batch, RowCount
+from rollout.kernels.batch import Batch, HostBatch, RowCount
+from rollout.kernels.memory import Block
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import AttentionSpec, Weight
 from rollout.models.config import ModelConfig
@@ -50,9 +51,15 @@ class ForwardContext:
     adapter: AdapterCopy | None
     buffers: Mapping[str, Tensor]  # with an adapter, also "low_rank"
     kv_caches: Mapping[str, Tensor]  # each [num_pages, page_values]
-    cos_sin: Tensor  # [positions, rotary_dim]
+    rope_tables: Sequence[Tensor]  # one for each of `config.ropes`: [positions, rotary_dim]
     logits: Tensor  # [outputs, this rank's part of the vocabulary]
     tp_group: Collectives | None
+    states: Mapping[str, Tensor] = field(default_factory=dict)  # each [num_states, *declared shape], contiguous
+
+    @property
+    def cos_sin(self) -> Tensor:
+        """The table of the first RoPE, which is most models' only one."""
+        return self.rope_tables[0]
 
     def linear(
         self, parameter: str, x: Tensor, out: Tensor, num_rows: RowCount | None = None, add_bias: bool = True
@@ -87,6 +94,9 @@ class Model(ABC):
     is_recordable = True  # whether `forward` and `compute_logits` do nothing but call ops
     embedding_name: str  # of the two weights that a config may tie
     head_name: str
+    # A model that keeps recurrent states of its own, as Python objects by their numbers, says how large one gets.
+    own_state_bytes = 0
+    own_state_bytes_per_token = 0
 
     def __init__(self, config: ModelConfig, shard: Shard) -> None:
         self.config = config
@@ -94,6 +104,7 @@ class Model(ABC):
         self.layout = Layout()
         self.buffers: dict[str, Buffer] = {}
         self.kv_caches: dict[str, AttentionSpec] = {}
+        self.states: dict[str, Block] = {}  # of one sequence
 
     @abstractmethod
     def forward(self, ctx: ForwardContext) -> None:
@@ -103,15 +114,39 @@ class Model(ABC):
     def compute_logits(self, ctx: ForwardContext) -> None:
         """Fills the logits of the rows that need them, after `forward`. Its ops cover only `batch.output_rows`."""
 
+    def begin_step(self, host: HostBatch) -> None:  # noqa: B027
+        """Shows a model with states of its own the step that `forward` runs next. The steps before it have run."""
+
+    def copy_states(self, copies: Iterable[tuple[int, int]]) -> None:  # noqa: B027
+        """Makes each target of the model's own states equal to its source."""
+
+    def free_states(self, states: Iterable[int]) -> None:  # noqa: B027
+        """Drops those of these states that the model holds. A sleep frees all of them."""
+
+    @property
+    def has_own_states(self) -> bool:
+        return bool(self.own_state_bytes or self.own_state_bytes_per_token)
+
     @cached_property
     def attention_specs(self) -> tuple[AttentionSpec, ...]:
         """The distinct kinds of attention that this rank runs. A step is planned and recorded for these."""
         return tuple(dict.fromkeys(self.kv_caches.values()))
 
     def add_kv_cache(self, name: str, spec: AttentionSpec) -> None:
-        """Declares a paged cache for this rank's heads, which a block then finds as `ctx.kv_caches[name]`."""
+        """Declares a paged cache for this rank's heads, which a block then finds as `ctx.kv_caches[name]`.
+
+        A later layer with the same spec may attend to that cache, and then declares none.
+        """
         assert name not in self.kv_caches, name
         self.kv_caches[name] = spec
+
+    def add_state(self, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+        """Declares this rank's part of a sequence's recurrent state, which a block then finds as `ctx.states[name]`.
+
+        `batch.run_table` says which of them a step reads and writes. One that no run has left holds any bits.
+        """
+        assert name not in self.states, name
+        self.states[name] = (shape, dtype)
 
     def add_buffers(self, **buffers: Buffer | int) -> None:
         """Declares buffers, each by its width or in full. Blocks that give one name share the widest."""

@@ -66,6 +66,7 @@ class ModelRunner:
         self._batch = Batch.empty(ops.device, limits.step_tokens, limits.max_running, pages_per_sequence, top_k)
         self._page_table = np.zeros((limits.max_running, pages_per_sequence), np.int32)  # the host's copy
         self._rope = RopeTable(config.rope, self._batch, limits.max_model_len)
+        self._other_rope_tables = [rope.table(limits.max_model_len).to(ops.device) for rope in config.ropes[1:]]
         self._sampler = Sampler(model, ops, self._batch, buffers, tp_group)
         self._routing_replay: RoutingReplay | None = None
         if config.moe and config.moe.layers and model.shard.rank == 0:
@@ -91,6 +92,7 @@ class ModelRunner:
         if adapter := self.store.adapter:
             shape = (self._limits.step_tokens, ops.row_stride(adapter.widest_rank))
             buffers["low_rank"] = torch.zeros(shape, dtype=ops.activation_dtype, device=ops.device)
+        self._batch.runs.set(0)  # a capture runs the step, which must not advance the last step's states again
         self._programs = {}  # first, so that old graphs give their memory back
         self._programs[self.store.live] = self._record(self.store.live, buffers)
         if self.store.swaps and self.store.staged:
@@ -146,7 +148,7 @@ class ModelRunner:
             self.store.adapter,
             buffers,
             self._kv_cache.by_name,
-            self._rope.cos_sin,
+            [self._rope.cos_sin, *self._other_rope_tables],
             self._sampler.logits,
             self._tp_group,
         )
