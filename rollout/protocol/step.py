@@ -7,6 +7,7 @@ from rollout.protocol.outputs import RoutedExperts
 from rollout.protocol.sampling_params import SamplingParams
 
 DRAW = -1  # in `StepPlan.forced`: the output's token is sampled
+NO_STATE = -1  # as a source it stands for zeros, and as a target for storing nothing
 
 _NO_VALUES = np.zeros(0, np.int32)
 
@@ -27,22 +28,36 @@ class NewSequence(msgspec.Struct, array_like=True):
 class StepPlan(msgspec.Struct, tag=True):
     """One forward pass. It has a row for each token that is computed, and an output for each row that needs logits.
 
-    Its arrays are int32. A sequence's rows are adjacent and in order.
+    Its arrays are int32. A sequence's rows are adjacent and in order, and are called its run.
+
+    A run starts from its source state, and each row that has a target stores the state after that row. A run's last row
+    always has one. Other rows may, but only with `SchedulerConfig.saves_within_runs`. Runs may start and stop at any
+    position. No two rows have the same target. Several runs may have the same source, and then no row stores to it. A
+    source that only one run reads may be one of that run's own targets, as it is in a plain decode. So no run reads
+    what another stores in the same step. A target may hold anything before it is stored to.
     """
 
     new_sequences: list[NewSequence] = []
-    new_pages: np.ndarray = _NO_VALUES.reshape(0, 3)  # [pages, 3]: a slot, an index in its page table, and a page
+    # [pages, 3]: a page table, an index in it, and a page. A sequence's table for cache group g is number
+    # g * max_running + slot. Entries for pages wholly behind a row's window are stale, and may name any page.
+    new_pages: np.ndarray = _NO_VALUES.reshape(0, 3)
 
     # One entry for each row:
     tokens: np.ndarray = _NO_VALUES  # -1 - i stands for output i of the step before, which is still running
     positions: np.ndarray = _NO_VALUES
     slots: np.ndarray = _NO_VALUES
+    # And for a model with recurrent state:
+    state_sources: np.ndarray = _NO_VALUES  # the same for all rows of a run; `NO_STATE` if it starts at position 0
+    state_targets: np.ndarray = _NO_VALUES
 
     # One entry for each output:
     output_sources: np.ndarray = _NO_VALUES  # its row
     forced: np.ndarray = _NO_VALUES  # a prompt token to score, or `DRAW`
 
-    page_copies: list[tuple[int, int]] = []  # source and target, copied after the pass
+    # Each is a source and a target, and in one list nothing is both. Pages from `SchedulerConfig.pages` up have no KV.
+    early_page_copies: list[tuple[int, int]] = []  # copied before the pass, and after all of the step before
+    page_copies: list[tuple[int, int]] = []  # copied after the pass
+    state_copies: list[tuple[int, int]] = []  # only in a step without rows, to empty the states that a sync borrows
 
 
 def encode_array(values: np.ndarray) -> tuple[tuple[int, ...], bytes]:

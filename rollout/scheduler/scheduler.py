@@ -8,12 +8,13 @@ import itertools
 import math
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rollout.protocol.outputs import FinishReason, SampleDelta
 from rollout.protocol.step import DRAW, StepOutput, StepPlan
 from rollout.protocol.worker import Outputs, Request
+from rollout.scheduler.config import SchedulerConfig as SchedulerConfig
 from rollout.scheduler.kv_cache_manager import KVCacheManager
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
@@ -24,32 +25,6 @@ from rollout.utils.length_predictor import LengthPredictor, prompt_hash_of
 
 _FRACTION_BESIDE_SCORING = 0.75  # of `max_running`; the other rows of logits are for the scores
 _LOOKAHEAD = 1024  # waiting sequences that a step looks through, so that planning stays cheap with any queue
-
-
-@dataclass(frozen=True)
-class SchedulerConfig:
-    """The sizes that the scheduler plans within, and the model's two rules for when KV stays valid."""
-
-    page_tokens: int
-    pages: int
-    max_model_len: int
-    max_running: int  # also the most rows of logits in a step
-    step_tokens: int
-    # A sequence that grows beyond this length goes back to the queue once, and its KV is computed again.
-    restart_length: int = 2**31
-    # Returns a sequence's cache salt, given its length when it is admitted and its `max_length`.
-    cache_salt: Callable[[int, int], Hashable] | None = None
-    least_pages: int | None = None  # if set, a GPU's cache starts at this size, and `pages` is the most it grows to
-    staging_pages: int = 0  # a GPU's staged weights are in this many of the first pages, which a sync borrows
-
-    @property
-    def first_pages(self) -> int:
-        """The size that the cache starts with."""
-        return self.least_pages or self.pages
-
-    def can_lend(self, num_pages: int) -> bool:
-        """Returns whether a cache of this size holds the staged weights beside the longest sample and a forked page."""
-        return 0 < self.staging_pages < num_pages - math.ceil(self.max_model_len / self.page_tokens)
 
 
 @dataclass
