@@ -125,7 +125,7 @@ class ModelConfig:
     max_positions: int
     dtype: torch.dtype
     eos_ids: list[int]
-    transformers_config: Any  # what all this was read from
+    transformers_config: Any  # what all this was read from; a multimodal model's has the text config inside
     has_master_weights: bool = False  # its trainer casts weights to `dtype` for every forward pass
 
     # Only native families have the rest.
@@ -140,6 +140,11 @@ class ModelConfig:
     has_fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
     has_mtp_layer: bool = False  # the checkpoint may have a layer for multi-token prediction (MTP) after the last
     moe: MoEConfig | None = None  # the MoE layers may differ from it, but not in `layers` or `routing`
+
+    @property
+    def text_config(self) -> Any:
+        """Transformers' config of the language model."""
+        return self.transformers_config.get_text_config(decoder=True)
 
     @property
     def num_layers(self) -> int:

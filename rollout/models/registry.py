@@ -1,15 +1,19 @@
 """Reads a folder's `ModelConfig`: that of a native family, or one traced from transformers' code."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+import transformers
+from packaging.version import Version
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from rollout.models.config import ModelConfig
 from rollout.models.families import FAMILIES
-from rollout.models.families.common import ATTENTION_LAYER_TYPES, Fields, NotNative
+from rollout.models.families.common import ATTENTION_LAYER_TYPES, Family, Fields, NotNative, require
+from rollout.models.families.multimodal import WRAPPERS
 from rollout.models.families.rope import read_rope
 from rollout.protocol.errors import StartupError
 from rollout.sync.checkpoint.folders import model_folders
@@ -52,27 +56,44 @@ def _max_positions(config: Any, is_native: bool) -> int:
     return max(positions, int(unscaled * (rope.get("factor") or 1)))
 
 
-def _native_fields(config: Any) -> Fields | None:
-    """Returns what a native family reads from a text config, or None if transformers' code has to run it."""
-    name = family_of(config)
-    if name not in FAMILIES:
-        return None
+def _native_fields(config: Any, text_config: Any) -> Fields:
+    """Returns what a native family reads from a config. Raises NotNative if transformers' code has to run it."""
+    name = family_of(text_config)
+    if name not in FAMILIES or (config is not text_config and family_of(config) not in WRAPPERS):
+        raise NotNative(f"model_type={config.model_type!r}")
     family = FAMILIES[name]
-    rotary_part = config.rope_parameters.get("partial_rotary_factor", 1)
+    if not _is_installed(family.since):
+        raise NotNative(f"transformers {transformers.__version__}")
+    rotary_part = text_config.rope_parameters.get("partial_rotary_factor", 1)
     if rotary_part != 1 and not family.is_partly_rotary:
         raise StartupError(f"The config has partial_rotary_factor={rotary_part}. Supported: 1")
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
-    if activation not in family.activations or _other_layer_types(config, family.layer_types):
-        return None
-    try:
-        fields = family.read(config)
-        if "ropes" not in fields:
-            fields["ropes"] = (read_rope(config),)
-    except NotNative:
-        return None
+    _check_settings(text_config, family)
+    if config is not text_config:
+        require(text_config, **WRAPPERS[family_of(config)].requires)
+
+    fields = family.read(text_config)
+    if "ropes" not in fields:
+        fields["ropes"] = (read_rope(text_config),)
     same_names = ("intermediate_size", "rms_norm_eps", "tie_word_embeddings")
-    fields |= {field: getattr(config, field) for field in same_names if field not in fields}
+    fields |= {field: getattr(text_config, field) for field in same_names if field not in fields}
     return fields | {"implementation": name}
+
+
+def _check_settings(config: Any, family: Family) -> None:
+    """Raises NotNative for an activation, a type of layer or a setting of single layers that the family lacks."""
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in family.activations:
+        raise NotNative(f"the activation {activation!r}")
+    if other_types := _other_layer_types(config, family.layer_types):
+        raise NotNative(f"layer_types has {other_types}")
+    by_layer = config.to_dict().get("per_layer_config") or {}
+    if others := {field for fields in by_layer.values() for field in fields} - set(family.per_layer_fields):
+        raise NotNative(f"per_layer_config has {', '.join(sorted(others))}")
+
+
+def _is_installed(version: str) -> bool:
+    """Says whether transformers has this version, or a later one."""
+    return Version(transformers.__version__).release >= Version(version).release
 
 
 def _traced_fields(config: Any, has_own_code: bool) -> Fields:
@@ -92,38 +113,58 @@ def _traced_fields(config: Any, has_own_code: bool) -> Fields:
     return {"implementation": "transformers", "layers": layers}
 
 
-def _eos_ids(folder: Path, config: Any) -> list[int]:
+def _eos_ids(folder: Path, config: Any, text_config: Any) -> list[int]:
     file = folder / GENERATION_CONFIG
-    eos = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
-    if eos is None:
-        eos = getattr(config, "eos_token_id", None)
-    return [eos] if isinstance(eos, int) else list(eos or ())
+    generation_config = json.loads(file.read_bytes()) if file.exists() else {}
+    stated = [generation_config.get("eos_token_id")]
+    stated += [getattr(part, "eos_token_id", None) for part in (config, text_config)]
+    eos = next((ids for ids in stated if ids is not None), [])
+    return [eos] if isinstance(eos, int) else list(eos)
+
+
+def _transformers_config(folder: Path, trust_remote_code: bool) -> tuple[Any, bool]:
+    """Returns transformers' config, and whether the folder's own modelling code is to run."""
+    model_type = json.loads((folder / CONFIG).read_bytes()).get("model_type")
+    family = FAMILIES.get(model_type)
+    known = family or WRAPPERS.get(model_type)
+    if known and model_type not in CONFIG_MAPPING:
+        if not trust_remote_code:
+            installed = transformers.__version__
+            raise ValueError(f"{model_type!r} needs transformers {known.since} or newer, and this is {installed}")
+    elif family and family.ships_stock_code:
+        trust_remote_code = False
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return config, trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
 
 
 def read_config(folder: Path, trust_remote_code: bool, **changes: Any) -> ModelConfig:
-    """Reads the config of a model, or of an adapter's base. `changes` replace fields of it."""
+    """Reads the config of a model, or of an adapter's base. `changes` replace fields of it and of its text config."""
     folders = model_folders(folder)
     folder = folders.holding(CONFIG)
     try:
-        family = FAMILIES.get(json.loads((folder / CONFIG).read_bytes()).get("model_type"))
-        trusted = trust_remote_code and not (family and family.ships_stock_code)
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        config, has_own_code = _transformers_config(folder, trust_remote_code)
+        text_config = config.get_text_config(decoder=True)
         config.update(changes)
+        text_config.update(changes)
     except Exception as error:  # validators raise errors of their own
         raise StartupError(f"The config in {folder} cannot be read: {error}") from error
-    if problem := _why_unsupported(config):
+    if problem := _why_unsupported(config) or _why_unsupported(text_config):
         raise StartupError(f"This {config.model_type!r} model {problem}. {SUPPORTED}")
+    if config is not text_config:  # the head belongs to the whole model
+        text_config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
 
-    has_own_code = trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    native_fields = None if has_own_code else _native_fields(config)
+    native_fields = None
+    if not has_own_code:
+        with suppress(NotNative):
+            native_fields = _native_fields(config, text_config)
     fields = native_fields or _traced_fields(config, has_own_code)
     return ModelConfig(
         transformers_config=config,
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        max_positions=_max_positions(config, is_native=native_fields is not None),
-        dtype=config.dtype or torch.float32,
+        vocab_size=text_config.vocab_size,
+        hidden_size=text_config.hidden_size,
+        max_positions=_max_positions(text_config, is_native=native_fields is not None),
+        dtype=config.dtype or text_config.dtype or torch.float32,
         has_master_weights=getattr(config, "has_master_weights", False),
-        eos_ids=_eos_ids(folders.holding(GENERATION_CONFIG), config),
+        eos_ids=_eos_ids(folders.holding(GENERATION_CONFIG), config, text_config),
         **fields,
     )

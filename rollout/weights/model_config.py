@@ -15,7 +15,8 @@ _NOT_MATHS = re.compile(
             r"_.*|architectures|auto_map|transformers_version|(torch_)?dtype|return_dict|output_.*|use_cache",
             r"cache_implementation|chunk_size_feed_forward|pretraining_tp|reorder_and_upcast_attn|.*_token_ids?",
             # Training, and heads that generation does not run.
-            r".*(dropout|pdrop|layerdrop|jitter|loss_coef).*|initializer_.*|init_std|num_nextn_predict_layers",
+            r".*(dropout|pdrop|layerdrop|jitter|loss_coef).*|initializer_.*|init_std",
+            r"num_nextn_predict_layers|num_mtp_layers|mtp_.*",
             r"id2label|label2id|problem_type|summary_.*",
             # What the names and shapes of the tensors show.
             r"vocab_size|hidden_size|intermediate_size|head_dim|num_hidden_layers|tie_word_embeddings",
@@ -42,12 +43,14 @@ def family_of(config: Any) -> str:
 def config_fields(config: Any) -> dict[str, Any]:
     """Returns the fields that change the maths, as JSON values in one spelling.
 
-    Anything but a transformers config has none, and so differs from no other.
+    A multimodal config has those of its text config. Anything but a transformers config has none, and so differs from
+    no other.
     """
     if not any(kind.__module__ == "transformers.configuration_utils" for kind in type(config).__mro__):
         return {}
+    config = config.get_text_config(decoder=True)
     values = config.to_dict()
-    names = sorted(_maths_names(config.__class__) & values.keys())
+    names = sorted((_maths_names(config.__class__) | {"per_layer_config"}) & values.keys())
     fields: dict[str, Any] = json.loads(json.dumps({name: values[name] for name in names}, default=str))
     fields["model_type"] = family_of(config)
     if rope := values.get("rope_parameters"):

@@ -2,6 +2,7 @@
 
 from rollout.models.families import (
     deepseek,
+    glm,
     llama,
     qwen,
 )
@@ -11,4 +12,5 @@ FAMILIES: dict[str, Family] = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
     **deepseek.FAMILIES,
+    **glm.FAMILIES,
 }

@@ -24,9 +24,10 @@ class Family:
     """
 
     read: Callable[[Any], Fields]
-    since: str = "5.5"  # the first version of transformers that has it
+    since: str = "5.5"  # the first version of transformers whose code computes what the native code does
     activations: tuple[str, ...] = ("silu", "swish")  # the names in a config for what its MLPs compute
     layer_types: tuple[str, ...] = ATTENTION_LAYER_TYPES
+    per_layer_fields: tuple[str, ...] = ()  # those that `read` looks for in `per_layer_config`
     is_partly_rotary: bool = False  # its code has a meaning for partial_rotary_factor
     ships_stock_code: bool = False  # its makers' checkpoints carry a copy of the same maths
 

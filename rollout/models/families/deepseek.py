@@ -1,15 +1,15 @@
-"""DeepSeek-V3."""
+"""DeepSeek-V3, and the models with multi-head latent attention (MLA) that differ from it only in settings."""
 
 import math
 from typing import Any
 
 from rollout.kernels.specs import AttentionSpec, RouterSpec
 from rollout.models.config import MLAConfig, MoEConfig
-from rollout.models.families.common import Family, Fields, attention_bias, layers_of, no_windows
+from rollout.models.families.common import Family, Fields, attention_bias, layers_of, no_windows, require
 from rollout.protocol.errors import StartupError
 
 
-def _deepseek_softmax_scale(config: Any) -> float:
+def _softmax_scale(config: Any) -> float:
     """Returns the scale of the attention scores, which includes YaRN's `mscale`."""
     rope = config.rope_parameters
     mscale = 1.0
@@ -18,7 +18,21 @@ def _deepseek_softmax_scale(config: Any) -> float:
     return mscale**2 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim)
 
 
-def _deepseek_moe(config: Any) -> MoEConfig:
+def _mla_layers(config: Any, moe: MoEConfig | None, rope_interleave: bool) -> Fields:
+    require(config, num_key_value_heads=config.num_attention_heads, head_dim=config.qk_rope_head_dim)
+    attention = AttentionSpec(
+        num_heads=config.num_attention_heads,
+        num_kv_heads=1,
+        head_dim=config.kv_lora_rank + config.qk_rope_head_dim,
+        kv_lora_rank=config.kv_lora_rank,
+        softmax_scale=_softmax_scale(config),
+    )
+    mla = MLAConfig(config.q_lora_rank, config.qk_nope_head_dim, config.v_head_dim, rope_interleave)
+    return layers_of(attention, no_windows(config), moe, mla) | attention_bias(config)
+
+
+def sigmoid_moe(config: Any, layers: tuple[int, ...] | None = None) -> MoEConfig:
+    """Describes DeepSeek-V3's experts. By default they are in every layer from `first_k_dense_replace` on."""
     routing = RouterSpec(
         num_experts=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
@@ -27,9 +41,11 @@ def _deepseek_moe(config: Any) -> MoEConfig:
         num_groups=config.n_group,
         topk_groups=config.topk_group,
     )
+    if layers is None:
+        layers = tuple(range(config.first_k_dense_replace, config.num_hidden_layers))
     return MoEConfig(
         routing=routing,
-        layers=tuple(range(config.first_k_dense_replace, config.num_hidden_layers)),
+        layers=layers,
         intermediate_size=config.moe_intermediate_size,
         shared_intermediate_size=config.moe_intermediate_size * config.n_shared_experts,
         has_score_bias=True,
@@ -37,25 +53,25 @@ def _deepseek_moe(config: Any) -> MoEConfig:
 
 
 def _deepseek_v3(config: Any) -> Fields:
-    supported = {
-        "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc",
-        "moe_layer_freq": 1,
-        "num_key_value_heads": config.num_attention_heads,
-    }
-    for field, value in supported.items():
+    # The makers' code reads these and transformers' does not, so no one result would be right for other values.
+    for field, value in {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}.items():
         if getattr(config, field, value) != value:
             raise StartupError(f"The config has {field}={getattr(config, field)!r}. Supported: {value}")
-    attention = AttentionSpec(
-        num_heads=config.num_attention_heads,
-        num_kv_heads=1,
-        head_dim=config.kv_lora_rank + config.qk_rope_head_dim,
-        kv_lora_rank=config.kv_lora_rank,
-        softmax_scale=_deepseek_softmax_scale(config),
-    )
-    mla = MLAConfig(config.q_lora_rank, config.qk_nope_head_dim, config.v_head_dim, config.rope_interleave)
-    layers = layers_of(attention, no_windows(config), _deepseek_moe(config), mla)
-    return layers | attention_bias(config) | {"has_mtp_layer": True}
+    return _mla_layers(config, sigmoid_moe(config), config.rope_interleave) | {"has_mtp_layer": True}
 
 
-FAMILIES = {"deepseek_v3": Family(_deepseek_v3, ships_stock_code=True)}
+def _glm4_moe_lite(config: Any) -> Fields:
+    layers = tuple(index for index, kind in enumerate(config.mlp_layer_types) if kind == "sparse")
+    return _mla_layers(config, sigmoid_moe(config, layers), config.rope_interleave) | {"has_mtp_layer": True}
+
+
+def _youtu(config: Any) -> Fields:
+    return _mla_layers(config, None, config.rope_interleave)
+
+
+FAMILIES = {
+    "deepseek_v3": Family(_deepseek_v3, ships_stock_code=True),
+    "glm4_moe_lite": Family(_glm4_moe_lite),
+    "sarvam_mla": Family(_deepseek_v3, since="5.24"),
+    "youtu": Family(_youtu),
+}
