@@ -26,13 +26,14 @@ FORCED = {"ignore_eos": True}
 ROUNDS = 3
 TOPICS = ["rainbows", "a hash table", "bread", "the tides", "inflation", "a violin", "vaccines", "a glacier"]
 QUESTIONS = ["Explain {} to a child.", "Give three facts about {}.", "Write a short poem about {}."]
+ONE_TURN = [name for name, shape in workloads.SHAPES.items() if shape.num_turns == 1]
 CASES = {  # by model: a name, a workload and sampling settings
     SMALL: [
         *((name, name, FORCED) for name in workloads.SHAPES),
         ("group, top-p 0.95", "group", FORCED | {"top_p": 0.95}),
         ("chat, to its own EOS", "chat", {"ignore_eos": False}),
     ],
-    LARGER: [(f"{name}, 360M", name, FORCED) for name in workloads.SHAPES],
+    LARGER: [(f"{name}, 360M", name, FORCED) for name in ONE_TURN],
 }
 
 
@@ -52,20 +53,30 @@ def warm_up_work(model):
 
 
 @contextlib.contextmanager
-def vllm(python, model, dtype):
+def vllm(python, model, dtype, **options):
     """Yields a function from work to the rate and the first sample. Its processes are stopped between calls."""
 
-    def rate(work, **settings):
+    def rate(work, num_turns=1, **settings):
+        first_samples = []  # the tokens and logprobs of each turn's
+
+        def generate(turn):
+            print(json.dumps([turn, settings, not first_samples]), file=process.stdin, flush=True)
+            line = process.stdout.readline()
+            if not line:
+                raise ChildProcessError("vLLM has ended")
+            answers, logprobs = json.loads(line)
+            first_samples.append((answers[0], logprobs))
+            return answers
+
         for member in processes:
             member.resume()
-        print(json.dumps([work, settings]), file=process.stdin, flush=True)
-        result = json.loads(process.stdout.readline())
+        result = workloads.rate_of(generate, work, num_turns)
         processes[:] = [process, *process.children(recursive=True)]
         for member in processes:
             member.suspend()
-        return result
+        return result, *first_samples[0]
 
-    command = [python, Path(__file__).with_name("vllm_peer.py"), model, dtype]
+    command = [python, Path(__file__).with_name("vllm_peer.py"), model, json.dumps({"dtype": dtype} | options)]
     processes = []
     process = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     try:
@@ -75,22 +86,23 @@ def vllm(python, model, dtype):
             member.kill()
 
 
-def one_round(model, work, settings, engines, peers, machine):
+def one_round(model, work, num_turns, settings, engines, peers, machine):
     """Returns the rates, our ratios to vLLM's, and how far its logprobs are from float32 ones."""
     result = {}
     for dtype, peer in peers.items():
-        result[f"vLLM {dtype}"], tokens, logprobs = peer(work, **settings)
+        result[f"vLLM {dtype}"], tokens, logprobs = peer(work, num_turns, **settings)
         scoring = SamplingParams(max_tokens=1, prompt_logprobs=True)
         truth = engines["float32"].generate([work[0][0] + tokens], scoring)[0].prompt_logprobs[-len(tokens) :]
         result[f"vLLM {dtype} error"] = max(abs(a - b) for a, b in zip(logprobs, truth, strict=True))
-    result["ours"] = tokens_per_second(engines["bfloat16"], work, **settings)
+    result["ours"] = tokens_per_second(engines["bfloat16"], work, num_turns, **settings)
     result |= {f"over {dtype}": result["ours"] / result[f"vLLM {dtype}"] for dtype in peers}
     if settings["ignore_eos"]:
         config = read_config(folder_of(model), trust_remote_code=False)
-        least = roofline.least_seconds(work, config, machine, weight_itemsize=2, kv_itemsize=4)
-        result["of roofline"] = result["ours"] * least / workloads.num_output_tokens(work)
+        episodes = workloads.as_episodes(work, num_turns)
+        best = roofline.best_rate(episodes, config, machine, weight_itemsize=2, kv_itemsize=4)
+        result["of roofline"] = result["ours"] / best
     if (model, settings) == (SMALL, FORCED):
-        result["float32 over float32"] = tokens_per_second(engines["float32"], work) / result["vLLM float32"]
+        result["float32 over float32"] = tokens_per_second(engines["float32"], work, num_turns) / result["vLLM float32"]
     return result
 
 
@@ -110,7 +122,8 @@ def against_vllm(python):
             machine = roofline.measure_machine("cpu", DTYPES["bfloat16"], engines["bfloat16"].status().threads)
             for name, workload, settings in cases:
                 works = (work_of(model, workload, round) for round in range(ROUNDS))
-                rounds = [one_round(model, work, settings, engines, peers, machine) for work in works]
+                num_turns = 1 if workload == "chat" else workloads.SHAPES[workload].num_turns
+                rounds = [one_round(model, work, num_turns, settings, engines, peers, machine) for work in works]
                 yield name, {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
 
 
@@ -126,7 +139,7 @@ async def http_against_embedded():
     fractions = {}
     with Engine(SMALL, device="cpu") as engine:
         async with AsyncRolloutClient.launch(SMALL, device="cpu") as client:
-            for name in workloads.SHAPES:
+            for name in ONE_TURN:
                 works = (work_of(SMALL, name, round) for round in range(ROUNDS))
                 fractions[name] = statistics.median([await over_http(w) / tokens_per_second(engine, w) for w in works])
     return fractions

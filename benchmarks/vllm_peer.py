@@ -1,9 +1,8 @@
-"""Times vLLM for `throughput.py`, in the Python that `install-vllm` makes: a line of JSON in, and one out."""
+"""Runs vLLM for `throughput.py`, in the Python that `install-vllm` makes: a line of JSON in, and one out."""
 
 import json
 import os
 import sys
-import time
 
 if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
@@ -19,14 +18,14 @@ if __name__ == "__main__":
     }
     import vllm
 
-    engine = vllm.LLM(sys.argv[1], dtype=sys.argv[2], max_model_len=2048, enable_prefix_caching=True)
+    options = {"max_model_len": 2048, "enable_prefix_caching": True} | json.loads(sys.argv[2])
+    engine = vllm.LLM(sys.argv[1], **options)
     for line in sys.stdin:
-        work, settings = json.loads(line)
-        engine.reset_prefix_cache()
+        work, settings, is_first_turn = json.loads(line)
+        if is_first_turn:
+            engine.reset_prefix_cache()
         params = [vllm.SamplingParams(max_tokens=n, logprobs=0, detokenize=False, **settings) for _, n in work]
-        started = time.perf_counter()
         results = engine.generate([{"prompt_token_ids": prompt} for prompt, _ in work], params, use_tqdm=False)
-        rate = sum(len(result.outputs[0].token_ids) for result in results) / (time.perf_counter() - started)
-        first = results[0].outputs[0]
-        logprobs = [each[token].logprob for token, each in zip(first.token_ids, first.logprobs, strict=True)]
-        print(json.dumps([rate, list(first.token_ids), logprobs]), file=answers, flush=True)
+        samples = [result.outputs[0] for result in results]
+        logprobs = [each[token].logprob for token, each in zip(samples[0].token_ids, samples[0].logprobs, strict=True)]
+        print(json.dumps([[list(sample.token_ids) for sample in samples], logprobs]), file=answers, flush=True)

@@ -36,18 +36,20 @@ class Results:
     sync_seconds: dict[str, float]  # by transport, and for one plain copy
 
 
-def tokens_per_second(engine: BlockingApi, work: workloads.Work, **params: Any) -> float:
+def tokens_per_second(engine: BlockingApi, work: workloads.Work, num_turns: int = 1, **params: Any) -> float:
     """Returns the output rate on `work`, with one request for each sample and a cold prefix cache."""
-    engine.flush_cache()
     params.setdefault("ignore_eos", True)
-    sampling_params = [SamplingParams(max_tokens=length, **params) for _, length in work]
-    started = time.perf_counter()
-    samples = engine.generate([prompt for prompt, _ in work], sampling_params)
-    seconds = time.perf_counter() - started
-    for sample in samples:
-        if sample.error:
-            raise InvalidRequest(f"The workload does not fit this model: {sample.error}")
-    return sum(len(sample.token_ids) for sample in samples) / seconds
+
+    def generate(turn: workloads.Work) -> list[list[int]]:
+        sampling_params = [SamplingParams(max_tokens=length, **params) for _, length in turn]
+        samples = engine.generate([prompt for prompt, _ in turn], sampling_params)
+        for sample in samples:
+            if sample.error:
+                raise InvalidRequest(f"The workload does not fit this model: {sample.error}")
+        return [sample.token_ids for sample in samples]
+
+    engine.flush_cache()
+    return workloads.rate_of(generate, work, num_turns)
 
 
 def random_weights(config: ModelConfig, dtype: torch.dtype, device: str) -> dict[str, torch.Tensor]:
@@ -87,7 +89,9 @@ def measure(model: str, workload_names: list[str], sync: bool, **options: Any) -
         num_threads = status.threads * status.tp_size
         token_ids = workloads.corpus(load_tokenizer(EngineOptions(model=model), folder), config.vocab_size)
         works = {name: workloads.build(workloads.SHAPES[name], token_ids) for name in workload_names}
-        rates = {name: tokens_per_second(client, work) for name, work in works.items()}
+        rates = {
+            name: tokens_per_second(client, work, workloads.SHAPES[name].num_turns) for name, work in works.items()
+        }
         machine = roofline.measure_machine(status.device, dtype, num_threads)
 
         sync_bytes = 0
@@ -104,6 +108,6 @@ def measure(model: str, workload_names: list[str], sync: bool, **options: Any) -
         kv_dtype = torch.float32
     roofline_rates = {}
     for name, work in works.items():
-        seconds = roofline.least_seconds(work, config, machine, dtype.itemsize, kv_dtype.itemsize)
-        roofline_rates[name] = workloads.num_output_tokens(work) / seconds
+        episodes = workloads.as_episodes(work, workloads.SHAPES[name].num_turns)
+        roofline_rates[name] = roofline.best_rate(episodes, config, machine, dtype.itemsize, kv_dtype.itemsize)
     return Results(setting, startup_seconds, machine, rates, roofline_rates, sync_bytes, seconds_by_transport)

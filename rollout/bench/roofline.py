@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rollout.bench.workloads import Episode, Work, as_episodes
+from rollout.bench.workloads import Episode
 from rollout.kernels.cpu import peaks
 from rollout.models.config import ModelConfig
 from rollout.models.decoder import model_of
@@ -140,6 +140,9 @@ def least_seconds_of_episodes(
     return float(np.maximum(flops / machine.flops, bytes_read / machine.bytes_per_second).sum())
 
 
-def least_seconds(work: Work, config: ModelConfig, machine: Machine, weight_itemsize: int, kv_itemsize: int) -> float:
-    """Does what `least_seconds_of_episodes` does, for samples of one turn."""
-    return least_seconds_of_episodes(as_episodes(work), config, machine, weight_itemsize, kv_itemsize)
+def best_rate(
+    episodes: list[Episode], config: ModelConfig, machine: Machine, weight_itemsize: int, kv_itemsize: int
+) -> float:
+    """Returns the output tokens a second that go with `least_seconds_of_episodes`."""
+    num_tokens = sum(turn.output_length for episode in episodes for turn in episode)
+    return num_tokens / least_seconds_of_episodes(episodes, config, machine, weight_itemsize, kv_itemsize)

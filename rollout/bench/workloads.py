@@ -3,6 +3,8 @@
 import math
 import pydoc_data.topics
 import random
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rollout.frontend.tokenizer import Tokenizer
@@ -16,13 +18,16 @@ class Shape(NamedTuple):
     prompt_length: int
     median_output_length: int
     max_output_length: int
+    num_turns: int = 1  # between two, a sample gets a tool's result
 
 
 SHAPES = {
     "group": Shape(8, 8, 192, 48, 256),
     "long-prompt": Shape(2, 16, 1024, 32, 96),
     "tail": Shape(1, 4, 128, 192, 256),
+    "turns": Shape(2, 8, 1024, 32, 96, num_turns=5),
 }
+_TOOL_TOKENS = 40
 
 Work = list[tuple[list[int], int]]  # a prompt and an output length for each sample
 
@@ -37,8 +42,26 @@ class Turn(NamedTuple):
 Episode = list[Turn]  # each turn's prompt is all the inputs and answers so far
 
 
-def as_episodes(work: Work) -> list[Episode]:
-    return [[Turn(prompt, length)] for prompt, length in work]
+def as_episodes(work: Work, num_turns: int = 1) -> list[Episode]:
+    """Gives each sample its later turns. A tool's result is made of tokens of the prompt, drawn at random."""
+    rng = random.Random(0)
+    return [
+        [Turn(prompt, length), *(Turn(rng.choices(prompt, k=_TOOL_TOKENS), length) for _ in range(num_turns - 1))]
+        for prompt, length in work
+    ]
+
+
+def rate_of(generate: Callable[[Work], list[list[int]]], work: Work, num_turns: int = 1) -> float:
+    """Returns the output tokens a second of `generate`, which is called once for each turn of all samples."""
+    histories: list[list[int]] = [[] for _ in work]
+    num_tokens = 0
+    started = time.perf_counter()
+    for turns in zip(*as_episodes(work, num_turns), strict=True):
+        prompts = [history + turn.input_ids for history, turn in zip(histories, turns, strict=True)]
+        answers = generate([(prompt, turn.output_length) for prompt, turn in zip(prompts, turns, strict=True)])
+        histories = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        num_tokens += sum(map(len, answers))
+    return num_tokens / (time.perf_counter() - started)
 
 
 def num_output_tokens(work: Work) -> int:

@@ -180,7 +180,7 @@ def demo(
 @with_engine_flags("device", "dtype", "tp_size", "initial_weights", "kernels", before="json")
 def bench(
     model: Model = DEFAULT_MODEL,
-    workload: Annotated[list[str] | None, Option(help="group, long-prompt or tail. By default, all.")] = None,
+    workload: Annotated[list[str] | None, Option(help="group, long-prompt, tail or turns. By default, all.")] = None,
     sync: Annotated[bool, Option(help="Also time each transport.")] = True,
     json: Annotated[bool, Option(help="Print JSON instead of tables.")] = False,
     **engine_flags: Any,

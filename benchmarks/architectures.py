@@ -1,0 +1,140 @@
+"""`group` and `turns` on random models with recurrent states or sliding windows, beside vLLM or transformers.
+
+Both sides compute in float32, on the same checkpoint in bfloat16 and the same requests. vLLM is the peer if it can run
+the model on this processor, and otherwise transformers' `generate` is.
+"""
+
+import argparse
+import contextlib
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from models import generate_rate
+from shapes import SHAPES
+from throughput import vllm
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollout import Engine
+from rollout.bench import roofline, workloads
+from rollout.bench.measure import tokens_per_second
+from rollout.models.registry import read_config
+
+MAX_MODEL_LEN = 2048
+GENERAL_PATH = "LFM2"  # its peer is always transformers
+MODELS = {
+    "Qwen3.5-0.8B": SHAPES["Qwen3.5-0.8B"],
+    "gpt-oss": SHAPES["gpt-oss-20b"]
+    | {
+        "vocab_size": 49152,
+        "hidden_size": 768,
+        "intermediate_size": 768,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+    },
+    "Gemma-4": SHAPES["gemma-4-E4B"]
+    | {
+        "vocab_size": 49152,
+        "vocab_size_per_layer_input": 49152,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "hidden_size_per_layer_input": 64,
+        "num_hidden_layers": 12,
+        "num_kv_shared_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+    },
+    GENERAL_PATH: {
+        "model_type": "lfm2",
+        "vocab_size": 49152,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 8,
+        "full_attn_idxs": [2, 5, 7],
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+    },
+}
+
+
+def checkpoint_of(name, root):
+    """Returns the folder of a random model, which is made once."""
+    folder = root / name
+    if not (folder / "model.safetensors").exists():
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(**MODELS[name])
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def shrunk(shape, factor):
+    """Divides the number of prompts and the answers' lengths. A prompt keeps its length and its group."""
+    return shape._replace(
+        num_prompts=max(1, shape.num_prompts // factor),
+        median_output_length=max(1, shape.median_output_length // factor),
+        max_output_length=shape.max_output_length // factor,
+    )
+
+
+@contextlib.contextmanager
+def peer_of(folder, vllm_python, warm_up):
+    """Yields the peer's name, and a function from work and its number of turns to the peer's rate."""
+    if vllm_python:
+        with vllm(vllm_python, folder, "float32", skip_tokenizer_init=True) as peer:
+            try:
+                peer(warm_up, ignore_eos=True)
+            except ChildProcessError:
+                pass  # it has printed why
+            else:
+                yield "vLLM", lambda work, num_turns: peer(work, num_turns, ignore_eos=True)[0]
+                return
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    generate_rate(model, warm_up)
+    yield "transformers", partial(generate_rate, model)
+
+
+def compare(name, arguments):
+    """Yields the cells of a model's rows."""
+    folder = checkpoint_of(name, arguments.folder)
+    config = read_config(folder, trust_remote_code=False)
+    token_ids = workloads.corpus(None, config.vocab_size)
+    shapes = {workload: shrunk(workloads.SHAPES[workload], arguments.shrink) for workload in arguments.workloads}
+    works = {workload: (workloads.build(shape, token_ids), shape.num_turns) for workload, shape in shapes.items()}
+    warm_up = [(token_ids[:40], 3), (token_ids[40:60], 4)]
+
+    with Engine(folder, device="cpu", dtype=arguments.dtype, max_model_len=MAX_MODEL_LEN) as engine:
+        tokens_per_second(engine, warm_up)
+        ours = {workload: tokens_per_second(engine, *work) for workload, work in works.items()}
+        dtype = getattr(torch, arguments.dtype)
+        machine = roofline.measure_machine("cpu", dtype, engine.status().threads)
+    peer_name, theirs = "", {}
+    if not arguments.no_peer:
+        with peer_of(folder, None if name == GENERAL_PATH else arguments.vllm_python, warm_up) as (peer_name, peer):
+            theirs = {workload: peer(*work) for workload, work in works.items()}
+
+    for workload, rate in ours.items():
+        best = roofline.best_rate(workloads.as_episodes(*works[workload]), config, machine, dtype.itemsize, 4)
+        peer_cells = [f"{theirs[workload]:.1f}", f"{rate / theirs[workload]:.2f}×"] if theirs else ["", ""]
+        yield name, workload, f"{rate:.1f}", f"{rate / best:.0%}", peer_name, *peer_cells
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("vllm_python", nargs="?", help="the Python of an environment made by install-vllm")
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--workloads", nargs="+", choices=workloads.SHAPES, default=["group", "turns"])
+    parser.add_argument("--shrink", type=int, default=1, help="divides the number of prompts and the answers' lengths")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of rollout's weights")
+    parser.add_argument("--no-peer", action="store_true", help="measures only rollout")
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()) / "rollout-random-models")
+    arguments = parser.parse_args()
+    print("| Model | Workload | rollout | Of roofline | Peer | Peer's rate | Ratio |\n" + "|---" * 7 + "|")
+    for name in arguments.only:
+        for row in compare(name, arguments):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
