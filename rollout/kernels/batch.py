@@ -1,6 +1,6 @@
 """A step's tokens in fixed buffers, and the copies that fill them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -17,7 +17,7 @@ PAGE_TOKENS = 32
 class Run(IntEnum):
     """Columns of a step's table of runs. A run is the adjacent rows of one sequence, and each row is in one run.
 
-    Several runs may have one source, and a run's source may be its own target. No other run has that target as either.
+    Several runs may have one source, which then stays as it is. No run reads or writes a state that another writes.
     """
 
     FIRST_ROW = 0
@@ -75,12 +75,13 @@ class HostBatch(NamedTuple):
     positions: np.ndarray
     slots: np.ndarray
     page_table: np.ndarray
-    window_tables: Mapping[int, np.ndarray] = {}
+    window_tables: Sequence[np.ndarray] = ()
     run_table: np.ndarray = np.zeros((0, len(Run)), np.int32)  # only the runs in use
+    state_targets: np.ndarray = np.zeros(0, np.int32)
 
     def page_table_of(self, spec: AttentionSpec) -> np.ndarray:
         """Returns the page table of a layer's cache group."""
-        return self.window_tables.get(spec.sliding_window, self.page_table)
+        return self.window_tables[spec.cache_group - 1] if spec.cache_group else self.page_table
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,12 @@ class Batch:
     positions: Tensor  # [max_tokens]
     slots: Tensor  # [max_tokens]: which row of `page_table` is the token's sequence's
     page_table: Tensor  # [max_running, max_pages]
-    # The tables of the cache groups that give their pages back, by sliding window. They are indexed as `page_table` is.
-    # An entry that the slot's rows cannot see is stale: its page has memory, but may be another sequence's by now.
-    window_tables: Mapping[int, Tensor]
+    # [groups - 1, max_running, max_pages]: the tables of the other cache groups, which give their pages back. An entry
+    # that the slot's rows cannot see is stale: its page has memory, but may hold any bits.
+    window_tables: Tensor
     runs: RowCount  # 0 if the model has no recurrent state
     run_table: Tensor  # [max_running, len(Run)]; entries beyond `runs` are stale, and their states must not be touched
+    state_targets: Tensor  # [max_tokens]: where the state after the row is stored, or -1; a run's last is its TARGET
     output_rows: RowCount
     output_sources: Tensor  # [max_running]: the rows that need logits
     drawn: Tensor  # [max_running]: the last step's tokens, until this one draws its own
@@ -112,7 +114,7 @@ class Batch:
         max_running: int,
         max_pages: int,
         top_k: int = 0,
-        windows: Sequence[int] = (),
+        num_groups: int = 1,
     ) -> "Batch":
         """Allocates the buffers for steps of up to `max_tokens` tokens."""
 
@@ -125,9 +127,10 @@ class Batch:
             positions=zeros(max_tokens),
             slots=zeros(max_tokens),
             page_table=zeros(max_running, max_pages),
-            window_tables={window: zeros(max_running, max_pages) for window in windows},
+            window_tables=zeros(num_groups - 1, max_running, max_pages),
             runs=RowCount(device),
             run_table=zeros(max_running, len(Run)),
+            state_targets=zeros(max_tokens) - 1,
             output_rows=RowCount(device),
             output_sources=zeros(max_running),
             drawn=zeros(max_running),
@@ -143,7 +146,7 @@ class Batch:
 
     def page_table_of(self, spec: AttentionSpec) -> Tensor:
         """Returns the page table of a layer's cache group."""
-        return self.window_tables.get(spec.sliding_window, self.page_table)
+        return self.window_tables[spec.cache_group - 1] if spec.cache_group else self.page_table
 
     def load(self, host: HostBatch) -> None:
         """Takes on the next step's row counts, positions, slots and runs, in stream order."""
@@ -153,6 +156,7 @@ class Batch:
         upload(self.slots, host.slots)
         self.runs.set(len(host.run_table))
         upload(self.run_table, host.run_table)
+        upload(self.state_targets, host.state_targets)
 
     def token_ids(self) -> Tensor:
         """Returns the token of each row in use, with those that stand for `drawn` filled in."""

@@ -48,6 +48,7 @@ class AttentionSpec:
     kv_lora_rank: int = 0  # 0 without MLA
     sliding_window: int = 0  # how many positions a token sees, with its own; 0 is all of them
     softmax_scale: float | None = None  # by default head_dim ** -0.5
+    cache_group: int = 0  # which of a sequence's page tables the layer has; `Model.add_kv_cache` chooses
 
     @cached_property
     def head_shape(self) -> HeadShape:

@@ -132,13 +132,15 @@ class Model(ABC):
         """The distinct kinds of attention that this rank runs. A step is planned and recorded for these."""
         return tuple(dict.fromkeys(self.kv_caches.values()))
 
-    def add_kv_cache(self, name: str, spec: AttentionSpec) -> None:
+    def add_kv_cache(self, name: str, spec: AttentionSpec) -> AttentionSpec:
         """Declares a paged cache for this rank's heads, which a block then finds as `ctx.kv_caches[name]`.
 
-        A later layer with the same spec may attend to that cache, and then declares none.
+        Returns the spec with its cache group, which the ops must be given. A later layer that attends to this cache
+        declares none, and takes the same group.
         """
         assert name not in self.kv_caches, name
         self.kv_caches[name] = spec
+        return spec
 
     def add_state(self, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
         """Declares this rank's part of a sequence's recurrent state, which a block then finds as `ctx.states[name]`.

@@ -17,7 +17,7 @@ from rollout.models.base import ForwardContext, Model
 from rollout.models.layers.rope import RopeTable
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.protocol.step import DRAW, NewSequence, StepOutput, StepPlan
-from rollout.scheduler.scheduler import SchedulerConfig
+from rollout.scheduler.config import SchedulerConfig
 from rollout.weights.layout import WeightSet
 from rollout.weights.store import WeightStore
 from rollout.worker.kv_cache import KVCache, allocate_kv
