@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import PlannedCopy
-from rollout.kernels.specs import AttentionSpec, RouterSpec, Weight
+from rollout.kernels.specs import Activation, AttentionSpec, Norm, RouterSpec, Weight
 
 
 class Ops(ABC):
@@ -111,8 +111,8 @@ class Ops(ABC):
     # Maths
 
     @abstractmethod
-    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
-        """Looks tokens up in a table that starts at `first_token`, into [tokens, width]. Others give zeros."""
+    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor, scale: float = 1.0) -> None:
+        """Looks tokens up in a table that starts at `first_token`, times `scale`. Other tokens give zeros."""
 
     @abstractmethod
     def linear(
@@ -179,14 +179,40 @@ class Ops(ABC):
         """Writes the weighted sum of each token's experts. `add` adds `out`, times the sigmoid of any `shared_gate`."""
 
     @abstractmethod
+    def rms_norm(
+        self,
+        num_rows: RowCount,
+        x: Tensor,
+        norm: Norm | None,
+        out: Tensor | None,
+        update: Tensor | None = None,
+        update_norm: Norm | None = None,
+        layer_scalar: Weight | None = None,
+    ) -> None:
+        """Given an `update`, sets `x` to (x + update_norm(update)) * layer_scalar. Then writes norm(x) to `out`.
+
+        A step whose operand is None is left out. The tensors are [rows, width] with one row stride, and `out` may be
+        either of the others. If the norms' weights are shorter than a row, each such part is normalised by itself.
+        """
+
     def add_rms_norm(
         self, num_rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
     ) -> None:
         """Adds `update` to `residual` in place, and writes the normalised sum. All three are [rows, width]."""
+        self.rms_norm(num_rows, residual, Norm(weight, eps), out, update)
 
     @abstractmethod
-    def silu_gate(self, num_rows: RowCount, gate_up: Tensor, out: Tensor) -> None:
-        """Writes silu(gate) * up: [rows, 2 * width] to [rows, width]."""
+    def gated_activation(
+        self, num_rows: RowCount, activation: Activation, gate: Tensor, up: Tensor, out: Tensor
+    ) -> None:
+        """Writes the activation of `gate` and `up` to `out`, which may be `up`.
+
+        All three are [rows, width], or `gate` is [rows, heads, width / heads].
+        """
+
+    @abstractmethod
+    def soft_cap(self, num_rows: RowCount, x: Tensor, cap: float) -> None:
+        """Replaces `x`, which is float32 [rows, width], with cap * tanh(x / cap)."""
 
     @abstractmethod
     def take_rows(self, num_rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
@@ -205,12 +231,15 @@ class Ops(ABC):
         batch: Batch,
         spec: AttentionSpec,
         qkv: Tensor,  # [tokens, spec.qkv_width]
-        qk_norms: tuple[Weight, Weight] | None,  # each [head_dim]
+        qk_norms: tuple[Weight, Weight | None] | None,  # each [head_dim]; a layer without keys has no second
         eps: float,
-        cos_sin: Tensor | None,  # [positions, head_dim]
+        cos_sin: Tensor | None,  # [positions, rotary_dim], for the first rotary_dim numbers of each head
         kv_cache: Tensor,  # [num_pages, page_values]
+        zero_centered: bool = False,  # of `qk_norms`
     ) -> None:
-        """Normalises (given `qk_norms`) and rotates (given `cos_sin`) queries, in place, and keys. Then caches.
+        """Normalises (given `qk_norms`) and rotates (given `cos_sin`) queries and keys, and caches keys and values.
+
+        The queries end up at the start of each row of `qkv`, and its keys may be overwritten.
 
         Tuned kernels cache a value that is not finite as zeros, with NaN in its key. Rows that cannot see it still
         multiply it by 0, and must not be spoiled.
@@ -221,8 +250,13 @@ class Ops(ABC):
         self.rotate_and_store(batch, spec, qkv, None, 0, None, kv_cache)
 
     @abstractmethod
-    def attend(self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor) -> None:
-        """Runs causal attention of the queries in `qkv` over the cache, into [tokens, spec.output_width]."""
+    def attend(
+        self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Weight | None = None
+    ) -> None:
+        """Runs causal attention of the queries in `qkv` over the cache, into [tokens, spec.output_width].
+
+        `sinks` is [num_heads]. A page that lies wholly before a row's window may be another's, and is not read for it.
+        """
 
     @abstractmethod
     def sample(

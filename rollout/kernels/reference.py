@@ -10,16 +10,58 @@ from rollout.kernels.batch import PAGE_TOKENS, Batch, RowCount
 from rollout.kernels.checked_copy import reference_copy
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
-from rollout.kernels.specs import AttentionSpec, Draw, RouterSpec, Weight
+from rollout.kernels.specs import Activation, ActivationKind, AttentionSpec, Draw, Norm, RouterSpec, Weight
 
 
-def _rms_norm(x: Tensor, weight: Weight, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], weight.plain.float(), eps).to(x.dtype)
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    weight = (norm.weight.plain.float() + norm.offset) * norm.scale
+    parts = x.float().unflatten(-1, (-1, len(weight)))
+    return functional.rms_norm(parts, weight.shape, weight, norm.eps).flatten(-2).to(x.dtype)
+
+
+def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    """Returns the activation of `gate` and `up`."""
+    if activation.kind == ActivationKind.SILU:
+        return functional.silu(gate) * up
+    gate = gate.double()  # torch's last bit depends on a value's place in its tensor
+    if activation.kind == ActivationKind.GELU_TANH:
+        return torch.nn.functional.gelu(gate, approximate="tanh").to(up.dtype) * up
+    if activation.kind == ActivationKind.SIGMOID:
+        return gate.sigmoid().to(up.dtype) * up
+    gate = gate.clamp(max=activation.limit)
+    up = up.clamp(-activation.limit, activation.limit)
+    return (gate * (activation.alpha * gate).sigmoid()).to(up.dtype) * (up + 1)
+
+
+def _soft_capped(x: Tensor, cap: float) -> Tensor:
+    return cap * (x.double() / cap).tanh()
+
+
+def _attention(
+    spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, is_visible: Tensor, sinks: Weight | None
+) -> Tensor:
+    """Returns [num_heads, rows, v_head_dim]. Heads come first in each operand, and `is_visible` is [rows, context]."""
+    if not spec.softcap and not sinks:  # torch's own needs no memory for the scores
+        return functional.scaled_dot_product_attention(query, key, value, is_visible, scale=spec.scale, enable_gqa=True)
+    heads_per_kv = spec.num_heads // spec.num_kv_heads
+    scores = query.double() @ key.double().repeat_interleave(heads_per_kv, 0).mT * spec.scale
+    if spec.softcap:
+        scores = _soft_capped(scores, spec.softcap)
+    scores = scores.masked_fill(~is_visible, -math.inf)
+    log_total = scores.logsumexp(2, keepdim=True)
+    if sinks:
+        log_total = log_total.logaddexp(sinks.plain.double()[:, None, None])
+    return ((scores - log_total).exp() @ value.double().repeat_interleave(heads_per_kv, 0)).to(query.dtype)
 
 
 def _pages(kv_cache: Tensor, spec: AttentionSpec) -> Tensor:
     """Views a cache as [num_pages, 2, PAGE_TOKENS, num_kv_heads, head_dim]. With MLA the 2 is a 1."""
     return kv_cache.view(-1, spec.num_cached_heads // spec.num_kv_heads, PAGE_TOKENS, spec.num_kv_heads, spec.head_dim)
+
+
+def _angles(batch: Batch, cos_sin: Tensor) -> Tensor:
+    """Returns each token's row of `cos_sin`."""
+    return cos_sin[batch.positions[: batch.rows] + batch.angle_offsets[batch.slots[: batch.rows]]]
 
 
 def _rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
@@ -82,11 +124,11 @@ class ReferenceOps(PlainLayout):
         target = weight.plain[first_row : first_row + len(values)]
         reference_copy(values, target, first_index, index_stride, copy_stats)
 
-    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor, scale: float = 1.0) -> None:
         local_ids = batch.token_ids() - first_token
         nearest_ids = local_ids.clamp(0, table.shape[0] - 1)
         is_in_table = local_ids == nearest_ids
-        out[: batch.rows] = table.plain[nearest_ids] * is_in_table[:, None]
+        out[: batch.rows] = table.plain[nearest_ids].to(out.dtype) * is_in_table[:, None] * scale
 
     def linear(
         self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
@@ -173,16 +215,31 @@ class ReferenceOps(PlainLayout):
             total = total + out[:num_tokens] * gate
         out[:num_tokens] = total
 
-    def add_rms_norm(
-        self, num_rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
+    def rms_norm(
+        self,
+        num_rows: RowCount,
+        x: Tensor,
+        norm: Norm | None,
+        out: Tensor | None,
+        update: Tensor | None = None,
+        update_norm: Norm | None = None,
+        layer_scalar: Weight | None = None,
     ) -> None:
+        x = x[:num_rows]
         if update is not None:
-            residual[:num_rows] += update[:num_rows]
-        out[:num_rows] = _rms_norm(residual[:num_rows], weight, eps)
+            x += _rms_norm(update[:num_rows], update_norm) if update_norm else update[:num_rows]
+            if layer_scalar:
+                x *= layer_scalar.plain
+        if norm and out is not None:
+            out[:num_rows] = _rms_norm(x, norm)
 
-    def silu_gate(self, num_rows: RowCount, gate_up: Tensor, out: Tensor) -> None:
-        gate, up = gate_up[:num_rows].chunk(2, dim=1)
-        out[:num_rows] = functional.silu(gate) * up
+    def gated_activation(
+        self, num_rows: RowCount, activation: Activation, gate: Tensor, up: Tensor, out: Tensor
+    ) -> None:
+        out[:num_rows] = gated(activation, gate[:num_rows].flatten(1), up[:num_rows])
+
+    def soft_cap(self, num_rows: RowCount, x: Tensor, cap: float) -> None:
+        x[:num_rows] = _soft_capped(x[:num_rows], cap)
 
     def take_rows(self, num_rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
         out[:num_rows] = x[sources[:num_rows]]
@@ -192,47 +249,63 @@ class ReferenceOps(PlainLayout):
         order = torch.arange(x.shape[2], device=self.device)
         if interleaved:
             order = order.view(-1, 2).T.flatten()  # the even columns, then the odd ones
-        table_rows = batch.positions[:num_tokens] + batch.angle_offsets[batch.slots[:num_tokens]]
-        out[:num_tokens, :, order] = _rotated(x[:num_tokens, :, order], cos_sin[table_rows]).to(out.dtype)
+        out[:num_tokens, :, order] = _rotated(x[:num_tokens, :, order], _angles(batch, cos_sin)).to(out.dtype)
 
     def rotate_and_store(
         self,
         batch: Batch,
         spec: AttentionSpec,
         qkv: Tensor,
-        qk_norms: tuple[Weight, Weight] | None,
+        qk_norms: tuple[Weight, Weight | None] | None,
         eps: float,
         cos_sin: Tensor | None,
         kv_cache: Tensor,
+        zero_centered: bool = False,
     ) -> None:
         positions = batch.positions[: batch.rows]
-        heads = qkv[: batch.rows].unflatten(1, (-1, spec.head_dim))  # [tokens, heads, head_dim]
-        query, kv = heads.split([spec.num_heads, spec.num_cached_heads], 1)
-        key = kv[:, : spec.num_kv_heads]
-        for x, norm in zip((query, key), qk_norms or (None, None), strict=True):
-            normed = x if norm is None else _rms_norm(x, norm, eps)
-            x.copy_(normed if cos_sin is None else _rotated(normed, cos_sin[positions]))
-        pages = batch.page_table[batch.slots[: batch.rows], positions // PAGE_TOKENS]
-        _pages(kv_cache, spec)[pages, :, positions % PAGE_TOKENS] = kv.unflatten(1, (-1, spec.num_kv_heads))
+        qkv = qkv[: batch.rows]
+        q_norm, k_norm = qk_norms or (None, None)
 
-    def attend(self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor) -> None:
+        def heads_at(column: int, num_heads: int, stride: int = spec.head_dim) -> Tensor:
+            return qkv[:, column : column + num_heads * stride].unflatten(1, (num_heads, stride))[..., : spec.head_dim]
+
+        def prepared(x: Tensor, weight: Weight | None) -> Tensor:
+            x = _rms_norm(x, Norm(weight, eps, zero_centered)) if weight else x.clone()
+            if cos_sin is not None:
+                rotary = x[..., : cos_sin.shape[1]]
+                rotary.copy_(_rotated(rotary, _angles(batch, cos_sin)))
+            return x
+
+        query = heads_at(spec.query_column, spec.num_heads, spec.query_stride)
+        qkv[:, : spec.q_width] = prepared(query, q_norm).flatten(1)
+        if spec.is_kv_shared:
+            return
+        key = prepared(heads_at(spec.key_column, spec.num_kv_heads), k_norm)
+        value = heads_at(spec.value_column, spec.num_kv_heads)
+        if spec.has_value_norm:
+            value = functional.rms_norm(value.float(), (spec.head_dim,), None, eps).to(value.dtype)
+        kv = torch.stack([key] if spec.is_mla else [key, value], dim=1)
+        pages = batch.page_table[batch.slots[: batch.rows], positions // PAGE_TOKENS]
+        _pages(kv_cache, spec)[pages, :, positions % PAGE_TOKENS] = kv
+
+    def attend(
+        self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Weight | None = None
+    ) -> None:
         slots = batch.slots[: batch.rows]
         for slot in slots.unique().tolist():
             rows = (slots == slot).nonzero()[:, 0]
             positions = batch.positions[rows]
-            context = torch.arange(int(positions.max()) + 1, device=self.device)
+            stop = int(positions.max()) + 1
+            window = spec.sliding_window or stop
+            context = torch.arange(max(0, int(positions.min()) + 1 - window), stop, device=self.device)
             pages = batch.page_table[slot, context // PAGE_TOKENS]
             kv = _pages(kv_cache, spec)[pages, :, context % PAGE_TOKENS]
             key = kv[:, 0].transpose(0, 1)  # [num_kv_heads, context, head_dim]
             value = kv[:, -1, :, : spec.v_head_dim].transpose(0, 1)  # [num_kv_heads, context, v_head_dim]
-            heads = qkv[rows].unflatten(1, (-1, spec.head_dim))
-            query = heads[:, : spec.num_heads].transpose(0, 1)  # [num_heads, rows, head_dim]
+            query = qkv[rows, : spec.q_width].unflatten(1, (spec.num_heads, -1)).transpose(0, 1)
             distance = positions[:, None] - context  # [rows, context]
-            is_visible = (distance >= 0) & (distance < (spec.sliding_window or len(context)))
-            attn_output = functional.scaled_dot_product_attention(
-                query, key, value, is_visible, scale=spec.scale, enable_gqa=True
-            )
-            out[rows] = attn_output.transpose(0, 1).flatten(1)
+            is_visible = (distance >= 0) & (distance < window)
+            out[rows] = _attention(spec, query, key, value, is_visible, sinks).transpose(0, 1).flatten(1)
 
     def sample(
         self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor

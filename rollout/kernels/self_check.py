@@ -12,7 +12,7 @@ from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import packed_words
 from rollout.kernels.reference import ReferenceOps
-from rollout.kernels.specs import COPY_STATS_FIELDS, GROUP_ROWS, AttentionSpec, Draw, RouterSpec, Weight
+from rollout.kernels.specs import COPY_STATS_FIELDS, GROUP_ROWS, SILU, AttentionSpec, Draw, Norm, RouterSpec, Weight
 
 _NUM_ROWS = 11
 _GPU_PAIRS = 300  # of a token and an expert: more than a GPU sorts in one program
@@ -110,12 +110,12 @@ class _Trial:
             ops.write_rows(table, 0, from_trainer, 0, hidden_size, self._copy_stats)
             yield "checked copy", self._copy_stats.view(torch.uint8)
         for update in (None, y):
-            ops.add_rms_norm(num_rows, x, update, norm, 1e-6, out)
-            yield "add_rms_norm", out
+            ops.rms_norm(num_rows, x, Norm(norm, 1e-6), out, update)
+            yield "rms_norm", out
         ops.take_rows(num_rows, x, batch.tokens % _NUM_ROWS, out)
         yield "take_rows", out
-        ops.silu_gate(num_rows, self._buffer(2 * hidden_size), out)
-        yield "silu_gate", out
+        ops.gated_activation(num_rows, SILU, x, y, out)
+        yield "gated_activation", out
 
     def _moe_results(self, spec: RouterSpec, for_gpu: bool) -> Results:
         ops = self._ops
@@ -173,6 +173,7 @@ class _Trial:
         qkv = self._buffer(spec.qkv_width, _CONTEXT)
         out = self._buffer(spec.output_width, _CONTEXT)
         cos_sin = self._random(_CONTEXT, spec.head_dim)
+        sinks = self._weight(spec.num_heads) if spec.has_sinks else None
 
         def attention() -> None:
             if spec.is_mla:
@@ -181,7 +182,7 @@ class _Trial:
                 ops.store_kv(batch, spec, qkv, kv_cache)
             else:
                 ops.rotate_and_store(batch, spec, qkv, qk_norms, 1e-6, cos_sin, kv_cache)
-            ops.attend(batch, spec, qkv, kv_cache, out)
+            ops.attend(batch, spec, qkv, kv_cache, out, sinks)
 
         def load(positions: list[int], slots: list[int]) -> None:
             host = HostBatch(np.array(positions, np.int32), np.array(slots, np.int32), page_table)
@@ -193,7 +194,7 @@ class _Trial:
         for positions, slots in _STEPS:
             load(positions, slots)
             recorded()
-            yield "rotate_and_store", qkv[: len(slots), : spec.num_heads * spec.head_dim]
+            yield "rotate_and_store", qkv[: len(slots), : spec.q_width]
             yield "attend", out[: len(slots)]
         if not for_gpu:
             return
@@ -205,7 +206,7 @@ class _Trial:
         for positions, slots in _LONG_STEPS:
             load(positions, slots)
             for window in sorted({0, spec.sliding_window}):  # a window hides whole parts
-                ops.attend(batch, replace(spec, sliding_window=window), qkv, kv_cache, out)
+                ops.attend(batch, replace(spec, sliding_window=window), qkv, kv_cache, out, sinks)
                 yield "attend", out[: len(slots)]
 
     def _sampling_results(self, vocab_size: int) -> Results:

@@ -26,6 +26,41 @@ class Weight:
         return self.data.view(self.shape)
 
 
+class Norm(NamedTuple):
+    """An RMSNorm, which gives x / rms(x) * (weight + offset) * scale, computed in float32."""
+
+    weight: Weight
+    eps: float
+    zero_centered: bool = False  # the weight is stored less 1
+    scale: float = 1.0
+
+    @property
+    def offset(self) -> float:
+        return float(self.zero_centered)
+
+
+class ActivationKind(IntEnum):
+    """How a gated activation combines its two inputs."""
+
+    SILU = 0  # silu(gate) * up
+    GELU_TANH = 1  # gelu(gate) * up, with GELU's tanh approximation
+    SIGMOID = 2  # sigmoid(gate) * up
+    CLAMPED_SWIGLU = 3  # gate * sigmoid(alpha * gate) * (up + 1), once gate is at most `limit` and up is within it
+
+
+class Activation(NamedTuple):
+    """A gated activation. Only CLAMPED_SWIGLU reads the two numbers, which must be floats."""
+
+    kind: ActivationKind
+    alpha: float = 1.0
+    limit: float = 0.0
+
+
+SILU = Activation(ActivationKind.SILU)
+GELU_TANH = Activation(ActivationKind.GELU_TANH)
+SIGMOID = Activation(ActivationKind.SIGMOID)
+
+
 class HeadShape(NamedTuple):
     """The sizes in an `AttentionSpec`. Layers that agree in these share a step's attention plan."""
 
@@ -40,6 +75,9 @@ class AttentionSpec:
     """Everything that the attention ops know about a layer. A new attention option is a field here.
 
     With MLA it describes the absorbed form: one KV head, whose value is the first `kv_lora_rank` numbers of its key.
+
+    A row of `qkv` holds the queries, the keys and the values, but for those that the layer does not compute. With an
+    output gate, each head's query and gate follow the room for the queries, which `rotate_and_store` fills from them.
     """
 
     num_heads: int
@@ -48,6 +86,12 @@ class AttentionSpec:
     kv_lora_rank: int = 0  # 0 without MLA
     sliding_window: int = 0  # how many positions a token sees, with its own; 0 is all of them
     softmax_scale: float | None = None  # by default head_dim ** -0.5
+    softcap: float = 0.0  # if not 0, a scaled score becomes softcap * tanh(score / softcap)
+    has_sinks: bool = False  # each head's softmax has one more logit, which is a weight and has no value
+    has_output_gate: bool = False  # each head's output is multiplied by the sigmoid of a gate
+    keys_as_values: bool = False  # the values are the keys as they were before their norm and RoPE
+    has_value_norm: bool = False  # values get an RMSNorm that has no weight
+    is_kv_shared: bool = False  # the layer reads an earlier layer's cache, and computes no keys or values
     cache_group: int = 0  # which of a sequence's page tables the layer has; `Model.add_kv_cache` chooses
 
     @cached_property
@@ -78,9 +122,34 @@ class AttentionSpec:
         return self.num_cached_heads * self.head_dim
 
     @property
+    def q_width(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def query_column(self) -> int:
+        """Where the projections start in a row of `qkv`."""
+        return self.q_width if self.has_output_gate else 0
+
+    @property
+    def query_stride(self) -> int:
+        """The distance from one head's projected query to the next."""
+        return 2 * self.head_dim if self.has_output_gate else self.head_dim
+
+    @property
+    def key_column(self) -> int:
+        return self.query_column + self.num_heads * self.query_stride
+
+    @property
+    def value_column(self) -> int:
+        if self.is_mla or self.keys_as_values:
+            return self.key_column
+        return self.key_column + self.num_kv_heads * self.head_dim
+
+    @property
     def qkv_width(self) -> int:
-        """The width of a row of `qkv`: the queries, then the keys, then the values unless they are part of the key."""
-        return self.num_heads * self.head_dim + self.kv_width
+        if self.is_kv_shared:
+            return self.key_column
+        return self.value_column + self.num_kv_heads * self.head_dim
 
     @property
     def output_width(self) -> int:

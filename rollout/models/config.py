@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.kernels.specs import AttentionSpec, RouterSpec
+from rollout.kernels.specs import SILU, Activation, AttentionSpec, RouterSpec
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,8 @@ class ModelConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    zero_centered_norms: bool = False  # a norm multiplies by 1 + weight
+    activation: Activation = SILU  # of the MLPs
     has_fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
     has_mtp_layer: bool = False  # the checkpoint may have a layer for multi-token prediction (MTP) after the last
     moe: MoEConfig | None = None  # the MoE layers may differ from it, but not in `layers` or `routing`

@@ -81,7 +81,7 @@ def test_a_layer_makes_few_launches(compiled, model):
 def test_the_self_check_runs_the_binaries_that_serve(compiled, model):
     serving = [binary for binary in compiled["binaries"] if model in binary["users"]]
     missed = {binary["name"] for binary in serving if f"self-check of {model}" not in binary["users"]}
-    assert serving and missed <= {"rowwise.silu_gate", "moe.combine"}  # it has other widths for these
+    assert serving and missed <= {"rowwise.gated_activation", "moe.combine"}  # it has other widths for these
 
 
 def test_each_kind_of_fault_is_found(tmp_path):

@@ -15,7 +15,7 @@ from support.kernel_helpers import agree, blank, buffer, ints, linear, new_tally
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import reference_copy
 from rollout.kernels.self_check import first_wrong_kernel
-from rollout.kernels.specs import AttentionSpec, Draw
+from rollout.kernels.specs import GELU_TANH, SIGMOID, SILU, Activation, ActivationKind, AttentionSpec, Draw, Norm
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -65,33 +65,61 @@ def test_embedding_gives_zeros_outside_its_shard(tuned, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("width", [3, 64, 77])
-def test_norm_gate_and_take(tuned, dtype, width):
-    x, update, scale = torch.randn(7, width), torch.randn(7, width), torch.randn(width)
-    gate_up = torch.randn(7, 2 * width)
-    gate_up[0, :2] = torch.tensor([-200, 200])
+def test_norms_and_take(tuned, dtype, width):
+    x, update = torch.randn(2, 7, 2 * width)
+    weights = torch.randn(2, width) / 2
 
     def run(ops):
-        rows, residual = RowCount(ops.device, 7), buffer(ops, x)
-        plain, added, gated, taken = (blank(ops, 7, width) for _ in range(4))
-        ops.add_rms_norm(rows, residual, None, weight(ops, scale), 1e-5, plain)
-        ops.add_rms_norm(rows, residual, buffer(ops, update), weight(ops, scale), 1e-5, added)
-        ops.silu_gate(rows, buffer(ops, gate_up), gated)
-        ops.take_rows(rows, residual, ints(ops, [6, 0, 0, 3, 2, 1, 5]), taken)
-        return torch.stack([residual, plain, added, gated, taken])
+        rows = RowCount(ops.device, 7)
+        residual, added = buffer(ops, x), buffer(ops, update)
+        outs = [blank(ops, 7, 2 * width) for _ in range(4)]
+        plain = Norm(weight(ops, weights.flatten()), 1e-5)
+        ops.rms_norm(rows, residual, plain, outs[0])
+        ops.rms_norm(rows, residual, plain, outs[1], added)
+        before = Norm(weight(ops, weights[0]), 0.1, zero_centered=True, scale=0.7)  # each half of a row by itself
+        after = Norm(weight(ops, weights[1]), 0.3, zero_centered=True, scale=1.5)
+        ops.rms_norm(rows, residual, before, outs[2], added, after, layer_scalar=weight(ops, torch.tensor([0.6])))
+        ops.rms_norm(rows, residual, None, None, added, plain)
+        ops.take_rows(rows, residual, ints(ops, [6, 0, 0, 3, 2, 1, 5]), outs[3])
+        return torch.stack([residual, added, *outs])
 
     agree(run, tuned(dtype))
 
 
-def attend(ops, spec, page_table, steps, normed=False):
+ACTIVATIONS = [SILU, GELU_TANH, SIGMOID, Activation(ActivationKind.CLAMPED_SWIGLU, 1.702, 1.5)]
+
+
+@each_dtype
+def test_activations_and_the_soft_cap_match_and_keep_nan(tuned, dtype):
+    gates, ups = torch.randn(4, 3 * 2 * 13) * 2, torch.randn(4, 3 * 13)
+    gates[0, 13:15] = torch.tensor([-200, 200])
+    gates[1, 13] = ups[2, 0] = math.nan
+
+    def run(ops):
+        rows = RowCount(ops.device, 4)
+        by_head = buffer(ops, gates).unflatten(1, (3, 2, 13))[:, :, 1]
+        outs = []
+        for activation, gate in zip(ACTIVATIONS, [by_head.flatten(1), by_head] * 2, strict=True):
+            outs.append(up := buffer(ops, ups))
+            ops.gated_activation(rows, activation, gate, up, up)
+        outs.append(logits := buffer(ops, gates * 20, torch.float32))
+        ops.soft_cap(rows, logits, 30)
+        return torch.cat(outs, dim=1).nan_to_num(nan=1000)
+
+    agree(run, tuned(dtype))
+
+
+def attend(ops, spec, page_table, steps, normed=False, rotary_dim=None):
     """Runs steps of (slot, position) rows. A row's inputs depend on its place in the cache alone."""
     generator, page_table = torch.Generator().manual_seed(0), np.array(page_table, np.int32)
     inputs = torch.randn(page_table.max() + 1, PAGE_TOKENS, spec.qkv_width, generator=generator)
-    angles = torch.randn(page_table.shape[1] * PAGE_TOKENS, spec.head_dim // 2, generator=generator)
+    angles = torch.randn(page_table.shape[1] * PAGE_TOKENS, (rotary_dim or spec.head_dim) // 2, generator=generator)
     cos_sin, scales = (
         torch.cat([angles.cos(), angles.sin()], 1).to(ops.device),
         torch.randn(2, spec.head_dim, generator=generator),
     )
     norms = (weight(ops, scales[0]), weight(ops, scales[1])) if normed else None
+    sinks = weight(ops, torch.linspace(-20, 10, spec.num_heads)) if spec.has_sinks else None
     cache = torch.full((len(inputs), ops.page_values(spec)), math.nan, dtype=ops.activation_dtype, device=ops.device)
     batch = Batch.empty(ops.device, max(map(len, steps)), *page_table.shape)
     batch.page_table.copy_(torch.from_numpy(page_table))
@@ -101,8 +129,8 @@ def attend(ops, spec, page_table, steps, normed=False):
         batch.load(host := HostBatch(positions, slots, page_table))
         ops.plan(batch, [spec], host)
         qkv = buffer(ops, inputs[page_table[slots, positions // PAGE_TOKENS], positions % PAGE_TOKENS])
-        ops.rotate_and_store(batch, spec, qkv, norms, 1e-6, None if spec.is_mla else cos_sin, cache)
-        ops.attend(batch, spec, qkv, cache, out := blank(ops, len(rows), spec.output_width))
+        ops.rotate_and_store(batch, spec, qkv, norms, 1e-6, None if spec.is_mla else cos_sin, cache, bool(rotary_dim))
+        ops.attend(batch, spec, qkv, cache, out := blank(ops, len(rows), spec.output_width), sinks)
         outputs |= dict(zip(rows, out, strict=True))
     return torch.stack([outputs[row] for row in sorted(outputs)])
 
@@ -138,6 +166,18 @@ def test_attention_matches_and_ignores_the_batch(tuned, spec, normed, dtype):
     assert torch.equal(together, run(tuned(dtype), in_chunks))
     with_drafts = [[row for rows in PREFILLS for row in rows[:-2]], PREFILLS[0][-2:] + PREFILLS[1][-2:]]
     assert torch.equal(together, run(tuned(dtype), [*with_drafts, PREFILLS[2][-2:] + PREFILLS[3][-2:]]))
+
+
+@pytest.mark.parametrize(
+    ("spec", "rotary_dim"),
+    [
+        (AttentionSpec(6, 2, 20, has_output_gate=True), 6),
+        (AttentionSpec(2, 2, 12, keys_as_values=True, has_value_norm=True), None),
+    ],
+    ids=["gated and partly rotary", "keys as values"],
+)
+def test_other_forms_of_qkv_match(tuned, spec, rotary_dim):
+    agree(lambda ops: attend(ops, spec, [[1, 0], [2, 0]], [span(0, 0, 5) + span(1, 0, 2)], True, rotary_dim), tuned())
 
 
 @pytest.mark.parametrize("window", [0, 300])

@@ -11,7 +11,7 @@ Both kernels take these operands:
     positions, slots  [num_tokens]
     page_table        [num_slots, max pages]
     cache             [num_pages, num_kv_heads, head_values]
-    qkv               [num_tokens, num_heads + 2 * num_kv_heads, head_dim]; with MLA, num_heads + 1 heads
+    qkv               [num_tokens, qkv_width], as `AttentionSpec` describes
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import math
 from rollout.kernels.batch import PAGE_TOKENS
 from rollout.kernels.cpu.compiler import helper, inlined
 from rollout.kernels.cpu.graph import chunk_range
-from rollout.kernels.cpu.rowwise import rms_norm
+from rollout.kernels.cpu.rowwise import cap_values, inverse_rms, normalize
 from rollout.kernels.cpu.simd import (
     Floats,
     Ints,
@@ -76,28 +76,38 @@ def _padded(width: int) -> int:
     return -(-width // PANEL) * PANEL
 
 
-@inlined
-def _rotate_head(x: Floats, angles: Floats, half: int) -> None:
-    """Applies RoPE in place to `x` [2 * half]. `angles` [2 * half] holds the cosines, then the sines."""
+@helper
+def _prepare_head(
+    x: Floats, head_dim: int, norm: Stored, eps: float, offset: float, angles: Floats, half: int, out: Floats
+) -> None:
+    """Writes `x` [head_dim] to `out`, which may be `x`, after any norm and with RoPE on its first 2 * half numbers.
+
+    `angles` [2 * half] holds the cosines, then the sines.
+    """
+    if address(norm):
+        normalize(x, head_dim, norm, eps, offset, 1.0, out)
+    elif address(out) != address(x):
+        for i in range(0, head_dim, LANES):
+            store(out + i, head_dim - i, load(x + i, head_dim - i))
     for i in range(0, half, LANES):
         left = half - i
         cos = load(angles + i, left)
         sin = load(angles + (half + i), left)
-        low = load(x + i, left)
-        high = load(x + (half + i), left)
-        store(x + i, left, low * cos - high * sin)
-        store(x + (half + i), left, high * cos + low * sin)
+        low = load(out + i, left)
+        high = load(out + (half + i), left)
+        store(out + i, left, low * cos - high * sin)
+        store(out + (half + i), left, high * cos + low * sin)
 
 
 @inlined
-def _store_value(value: Floats, head_dim: int, target: Floats) -> bool:
-    """Copies `value` [head_dim] to `target`, or writes zeros if it is not all finite. Returns whether it is."""
+def _store_value(value: Floats, head_dim: int, factor: float, target: Floats) -> bool:
+    """Writes `value` [head_dim] times `factor` to `target`, or zeros if it is not all finite. Returns whether it is."""
     poison = splat(0)
     for i in range(0, head_dim, LANES):
         poison = poison + load(value + i, head_dim - i) * 0  # 0 for a finite number, and NaN for any other
     is_finite = lane_sum(poison) == 0
     for i in range(0, head_dim, LANES):
-        store(target + i, head_dim - i, load(value + i, head_dim - i) if is_finite else splat(0))
+        store(target + i, head_dim - i, load(value + i, head_dim - i) * factor if is_finite else splat(0))
     return is_finite
 
 
@@ -117,46 +127,57 @@ def rotate_and_store(
     cache: Floats,
     qkv: Floats,
     qkv_stride: int,
+    query_column: int,
+    query_stride: int,
+    key_column: int,  # 0 if the layer has no keys or values
+    value_column: int,
     query_norm: Stored,
     key_norm: Stored,
-    eps: int,  # a float's bits, so callers must pass a float
+    has_value_norm: int,
+    eps_bits: int,  # a float's bits, as is the next, so callers must pass floats
+    norm_offset_bits: int,
     cos_sin: Floats,
+    rotary_dim: int,
+    angle_offsets: Ints,
 ) -> None:
-    """Normalises and rotates the queries and keys in `qkv`, in place, and writes the keys and values to `cache`.
+    """Normalises and rotates the queries and keys in `qkv`, and writes the keys and values to `cache`.
 
-    `query_norm` and `key_norm` are [head_dim] or null, and `cos_sin` is [max positions, head_dim] or null. A value that
-    is not finite is cached as zeros, with NaN in its key, so that it spoils only the rows that can see it.
+    `query_norm` and `key_norm` are [head_dim] or null, and `cos_sin` is [any, rotary_dim]. A value that is not finite
+    is cached as zeros, with NaN in its key, so that it spoils only the rows that can see it.
     """
-    half = head_dim // 2
+    eps = as_double(eps_bits)
+    norm_offset = as_double(norm_offset_bits)
+    half = rotary_dim // 2
     head_stride = _head_values(head_dim, kv_lora_rank)
     value_stride = _padded(head_dim)
     first, stop = chunk_range(num_tokens[0], chunk, num_chunks)
     for row in range(first, stop):
         position = positions[row]
-        angles = cos_sin + position * head_dim
-        for head in range(num_heads + num_kv_heads):
-            x = qkv + (row * qkv_stride + head * head_dim)
-            if address(query_norm):
-                norm = query_norm if head < num_heads else key_norm
-                rms_norm(x, head_dim, norm, as_double(eps), x)
-            if address(cos_sin):
-                _rotate_head(x, angles, half)
+        angles = cos_sin + (position + angle_offsets[slots[row]]) * rotary_dim
+        x = qkv + row * qkv_stride
+        for head in range(num_heads):
+            query = x + (query_column + head * query_stride)
+            _prepare_head(query, head_dim, query_norm, eps, norm_offset, angles, half, x + head * head_dim)
+        if not key_column:
+            continue
 
         page = page_table[slots[row] * table_stride + position // PAGE_TOKENS]
         offset = position % PAGE_TOKENS
         for head in range(num_kv_heads):
-            key = qkv + (row * qkv_stride + (num_heads + head) * head_dim)
+            key = x + (key_column + head * head_dim)
+            value = x + (value_column + head * head_dim)  # it may be the key, so it goes first
             cached_keys = cache + (page * num_kv_heads + head) * head_stride
             cached_value = cached_keys + (head_stride - (PAGE_TOKENS - offset) * value_stride)
+            factor = inverse_rms(value, head_dim, eps) if has_value_norm else 1.0
+            is_finite = _store_value(value, head_dim, factor, cached_value)
             if kv_lora_rank:
-                value = key
                 key_only_entry = cached_value + kv_lora_rank
             else:
-                value = key + num_kv_heads * head_dim
                 key_only_entry = cached_keys + offset
+                _prepare_head(key, head_dim, key_norm, eps, norm_offset, angles, half, key)
                 for i in range(head_dim):
                     cached_keys[i * PAGE_TOKENS + offset] = key[i]
-            if not _store_value(value, head_dim, cached_value):
+            if not is_finite:
                 key_only_entry[0] = math.nan
 
 
@@ -287,6 +308,7 @@ def _attend_to_page(
     run: Ints,
     positions: Ints,
     window: int,
+    softcap: float,
     heads_per_kv: int,
     head_dim: int,
     width: int,
@@ -319,6 +341,8 @@ def _attend_to_page(
         for i in range(0, PAGE_TOKENS, PANEL):  # scores = x @ keys
             tile(height, x, padded_dim, keys + i, PAGE_TOKENS, head_dim, scores + i, PAGE_TOKENS, 0, ahead, step)
             ahead += head_dim * step
+        if softcap:
+            cap_values(scores, height * PAGE_TOKENS, softcap)
         for i in range(height):
             oldest = _oldest_visible(positions[row], window) - run[_START]
             newest = positions[row] - run[_START]
@@ -351,7 +375,9 @@ def attend(
     qkv: Floats,
     qkv_stride: int,
     window: int,
-    scale: int,  # a float's bits, so callers must pass a float
+    scale: int,  # a float's bits, as is the next, so callers must pass floats
+    softcap: int,
+    sinks: Stored,  # [num_heads] or null
     out: Floats,
     out_stride: int,
 ) -> None:
@@ -393,10 +419,14 @@ def attend(
 
         for row in range(block_rows):
             for member in range(heads_per_kv):
-                x = qkv + ((first + row) * qkv_stride + (kv_head * heads_per_kv + member) * head_dim)
+                head = kv_head * heads_per_kv + member
+                x = qkv + ((first + row) * qkv_stride + head * head_dim)
                 query = row * heads_per_kv + member
                 state = states + query * state_stride
                 _start_query(x, head_dim, as_double(scale), queries + query * padded_dim, state, width)
+                if address(sinks):  # the sink is the first base score, so its weight is 1
+                    state[width] = 1
+                    state[width + LANES] = lane_sum(load(sinks + head, 1))
 
         for index in range(num_runs):
             run = runs + index * _RUN_FIELDS
@@ -412,6 +442,7 @@ def attend(
                 run,
                 block_positions,
                 window,
+                as_double(softcap),
                 heads_per_kv,
                 head_dim,
                 width,

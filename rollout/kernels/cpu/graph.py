@@ -32,7 +32,7 @@ from rollout.kernels.specs import Weight
 
 Argument = torch.Tensor | np.ndarray | Weight | RowCount | int | float | None
 
-_MAX_ARGUMENTS = 20
+_MAX_ARGUMENTS = 24
 _ENTRY = 2 + _MAX_ARGUMENTS  # the kernel's address, its number of chunks, its arguments
 _LINE = 8  # counters that different threads write are a cache line apart
 _SPINS_BEFORE_YIELD = 200

@@ -14,7 +14,7 @@ from rollout.kernels.cpu.compiler import compiled
 from rollout.kernels.cpu.graph import Argument, CpuGraph, Threads
 from rollout.kernels.cpu.target import PANEL, TILE_ROWS
 from rollout.kernels.ops import Ops
-from rollout.kernels.specs import AttentionSpec, RouterSpec, Weight
+from rollout.kernels.specs import Activation, AttentionSpec, Norm, RouterSpec, Weight
 
 _LINEAR_CHUNKS_PER_THREAD = 16
 
@@ -23,6 +23,10 @@ def _attention_operands(batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache
     """Returns the arguments that both attention kernels start with."""
     paging = (batch.rows, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0))
     return (*paging, *spec.head_shape, kv_cache, qkv, qkv.stride(0))
+
+
+def _norm_operands(norm: Norm | None) -> tuple[Argument, ...]:
+    return (norm.weight, float(norm.eps), norm.offset, float(norm.scale)) if norm else (None, 0, 0, 0)
 
 
 class _Launch(NamedTuple):
@@ -127,10 +131,10 @@ class CpuOps(Ops):
         if not self._recording:
             graph()
 
-    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor, scale: float = 1.0) -> None:
         self._threads.reserve_scratch(table.shape[1])
         tokens = (batch.rows, batch.tokens, batch.drawn)
-        self._run(linear.embed, *tokens, table, first_token, *table.shape, out, out.stride(0))
+        self._run(linear.embed, *tokens, table, first_token, *table.shape, out, out.stride(0), float(scale))
 
     def linear(
         self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
@@ -206,14 +210,30 @@ class CpuOps(Ops):
         inputs = (num_tokens, expert_outputs, sorted_rows, topk_weights, top_k, shared_gate, gate_stride)
         self._run(moe.combine, *inputs, out, out.shape[1], common_stride(expert_outputs, out), add)
 
-    def add_rms_norm(
-        self, num_rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
+    def rms_norm(
+        self,
+        num_rows: RowCount,
+        x: Tensor,
+        norm: Norm | None,
+        out: Tensor | None,
+        update: Tensor | None = None,
+        update_norm: Norm | None = None,
+        layer_scalar: Weight | None = None,
     ) -> None:
-        stride = common_stride(residual, update, out)
-        self._run(rowwise.add_rms_norm, num_rows, residual, update, weight, float(eps), out, out.shape[1], stride)
+        either_norm = norm or update_norm
+        width = either_norm.weight.shape[0] if either_norm else x.shape[1]
+        rows = (num_rows, x, update, out, common_stride(x, update, out), x.shape[1] // width, width)
+        self._run(rowwise.rms_norm, *rows, *_norm_operands(norm), *_norm_operands(update_norm), layer_scalar)
 
-    def silu_gate(self, num_rows: RowCount, gate_up: Tensor, out: Tensor) -> None:
-        self._run(rowwise.silu_gate, num_rows, gate_up, gate_up.stride(0), out.shape[1], out, out.stride(0))
+    def gated_activation(
+        self, num_rows: RowCount, activation: Activation, gate: Tensor, up: Tensor, out: Tensor
+    ) -> None:
+        heads = gate if gate.dim() == 3 else gate[:, None]
+        operands = (heads, *heads.stride()[:2], up, up.stride(0), out, out.stride(0))
+        self._run(rowwise.gated_activation, num_rows, *activation, *heads.shape[1:], *operands)
+
+    def soft_cap(self, num_rows: RowCount, x: Tensor, cap: float) -> None:
+        self._run(rowwise.soft_cap, num_rows, x, x.stride(0), x.shape[1], float(cap))
 
     def take_rows(self, num_rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
         self._run(rowwise.take_rows, num_rows, x, sources, out, out.shape[1], common_stride(x, out))
@@ -227,21 +247,28 @@ class CpuOps(Ops):
         batch: Batch,
         spec: AttentionSpec,
         qkv: Tensor,
-        qk_norms: tuple[Weight, Weight] | None,
+        qk_norms: tuple[Weight, Weight | None] | None,
         eps: float,
         cos_sin: Tensor | None,
         kv_cache: Tensor,
+        zero_centered: bool = False,
     ) -> None:
         q_norm, k_norm = qk_norms or (None, None)
         operands = _attention_operands(batch, spec, qkv, kv_cache)
-        self._run(attention.rotate_and_store, *operands, q_norm, k_norm, float(eps), cos_sin)
+        key_column = 0 if spec.is_kv_shared else spec.key_column
+        columns = (spec.query_column, spec.query_stride, key_column, spec.value_column)
+        norms = (q_norm, k_norm, spec.has_value_norm, float(eps), float(zero_centered))
+        rope = (cos_sin, 0 if cos_sin is None else cos_sin.shape[1], batch.angle_offsets)
+        self._run(attention.rotate_and_store, *operands, *columns, *norms, *rope)
 
-    def attend(self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor) -> None:
+    def attend(
+        self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Weight | None = None
+    ) -> None:
         max_context = batch.page_table.shape[1] * PAGE_TOKENS
         queries_per_kv = spec.num_heads // spec.num_kv_heads
         self._threads.reserve_scratch(attention.scratch_values(queries_per_kv, spec.head_dim, max_context))
         operands = _attention_operands(batch, spec, qkv, kv_cache)
-        options = (spec.sliding_window, spec.scale)
+        options = (spec.sliding_window, float(spec.scale), float(spec.softcap), sinks)
         self._run(
             attention.attend, *operands, *options, out, out.stride(0), chunks_per_thread=attention.CHUNKS_PER_THREAD
         )

@@ -1,4 +1,4 @@
-"""Kernels that treat each token's row by itself: RMSNorm, SwiGLU, a gather and RoPE."""
+"""Kernels that treat each token's row by itself: RMSNorm, gated activations, soft-capping, a gather and RoPE."""
 
 from __future__ import annotations
 
@@ -17,77 +17,144 @@ from rollout.kernels.cpu.simd import (
     fma,
     lane_sum,
     load,
+    maximum,
     minimum,
     splat,
     store,
 )
 from rollout.kernels.cpu.target import LANES
+from rollout.kernels.specs import ActivationKind
+
+_GELU_TANH = ActivationKind.GELU_TANH.value
+_SIGMOID = ActivationKind.SIGMOID.value
+_CLAMPED_SWIGLU = ActivationKind.CLAMPED_SWIGLU.value
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 * x)
 
 
 @helper
-def rms_norm(x: Floats, width: int, weight: Stored, eps: float, out: Floats) -> None:
-    """Writes the RMSNorm of `x` [width], scaled by `weight` [width], to `out`, which may be `x`."""
+def inverse_rms(x: Floats, width: int, eps: float) -> float:
+    """Returns the factor by which an RMSNorm multiplies `x` [width]."""
     squares = splat(0)
     for i in range(0, width, LANES):
         values = load(x + i, width - i)
         squares = fma(values, values, squares)
-    scale = 1 / math.sqrt(lane_sum(squares) / width + eps)
+    return 1 / math.sqrt(lane_sum(squares) / width + eps)
+
+
+@helper
+def normalize(x: Floats, width: int, weight: Stored, eps: float, offset: float, scale: float, out: Floats) -> None:
+    """Writes the RMSNorm of `x`, times (weight + offset) * scale, to `out`, which may be `x`. All are [width]."""
+    factor = inverse_rms(x, width, eps) * scale
     for i in range(0, width, LANES):
-        store(out + i, width - i, load(x + i, width - i) * scale * load(weight + i, width - i))
+        store(out + i, width - i, load(x + i, width - i) * factor * (load(weight + i, width - i) + offset))
 
 
-def add_rms_norm(
+def rms_norm(
     chunk: int,
     num_chunks: int,
     scratch: Floats,
     num_tokens: Longs,
-    residual: Floats,
+    x: Floats,
     update: Floats,
-    weight: Stored,
-    eps: int,  # a float's bits, so callers must pass a float
     out: Floats,
-    width: int,
     stride: int,
+    num_parts: int,
+    width: int,
+    weight: Stored,
+    eps: int,  # a float's bits, as are all the norms' numbers, so callers must pass floats
+    offset: int,
+    scale: int,
+    update_weight: Stored,
+    update_eps: int,
+    update_offset: int,
+    update_scale: int,
+    layer_scalar: Stored,
 ) -> None:
-    """Adds `update`, unless it is null, to `residual` in place, and writes the RMSNorm of the sum to `out`.
-
-    `residual`, `update` and `out` are [num_tokens, width], and `weight` is [width].
-    """
-    first, stop = chunk_range(num_tokens[0], chunk, num_chunks)
-    for row in range(first, stop):
-        x = residual + row * stride
+    """Does what `Ops.rms_norm` does. `x`, `update` and `out` are [num_tokens, num_parts, width]."""
+    scalar = lane_sum(load(layer_scalar, 1)) if address(layer_scalar) else 1
+    first, stop = chunk_range(num_tokens[0] * num_parts, chunk, num_chunks)
+    for part in range(first, stop):
+        start = part // num_parts * stride + part % num_parts * width
         if address(update):
+            factor = 1.0
+            if address(update_weight):
+                factor = inverse_rms(update + start, width, as_double(update_eps)) * as_double(update_scale)
             for i in range(0, width, LANES):
-                total = load(x + i, width - i) + load(update + (row * stride + i), width - i)
-                store(x + i, width - i, total)
-        rms_norm(x, width, weight, as_double(eps), out + row * stride)
+                left = width - i
+                added = load(update + (start + i), left)
+                if address(update_weight):
+                    added = added * factor * (load(update_weight + i, left) + as_double(update_offset))
+                store(x + (start + i), left, (load(x + (start + i), left) + added) * scalar)
+        if address(out):
+            normalize(x + start, width, weight, as_double(eps), as_double(offset), as_double(scale), out + start)
+
+
+@helper
+def write_gated(kind: int, alpha: float, limit: float, gate: Floats, up: Floats, width: int, out: Floats) -> None:
+    """Writes a gated activation to `out`. All three are [width]. Each kind is gates * sigmoid(logits) * ups."""
+    for i in range(0, width, LANES):
+        gates = load(gate + i, width - i)
+        ups = load(up + i, width - i)
+        logits = gates
+        if kind == _GELU_TANH:
+            logits = gates * (gates * gates * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE)
+        elif kind == _SIGMOID:
+            gates = splat(1)
+        elif kind == _CLAMPED_SWIGLU:  # with the bounds first, NaN stays NaN
+            gates = minimum(splat(limit), gates)
+            ups = maximum(splat(-limit), minimum(splat(limit), ups)) + 1
+            logits = gates * alpha
+        store(out + i, width - i, gates / (exp(minimum(splat(80), logits * -1)) + 1) * ups)
 
 
 @inlined
 def write_swiglu(gate: Floats, up: Floats, width: int, out: Floats) -> None:
-    """Writes silu(gate) * up to `out`. All three are [width]."""
-    for i in range(0, width, LANES):
-        gates = load(gate + i, width - i)
-        silu = gates / (exp(minimum(gates * -1, splat(80))) + 1)
-        store(out + i, width - i, silu * load(up + i, width - i))
+    write_gated(0, 1.0, 0.0, gate, up, width, out)
 
 
-def silu_gate(
+def gated_activation(
     chunk: int,
     num_chunks: int,
     scratch: Floats,
     num_tokens: Longs,
-    gate_up: Floats,
-    stride: int,
+    kind: int,
+    alpha: int,  # a float's bits, as is `limit`
+    limit: int,
+    num_heads: int,
     width: int,
+    gate: Floats,
+    gate_stride: int,
+    gate_head_stride: int,
+    up: Floats,
+    up_stride: int,
     out: Floats,
     out_stride: int,
 ) -> None:
-    """Writes silu(gate) * up to `out` [num_tokens, width]. `gate_up` is [num_tokens, 2 * width], gate first."""
+    """Writes the activation of `gate` and `up` to `out`. All three are [num_tokens, num_heads, width]."""
     first, stop = chunk_range(num_tokens[0], chunk, num_chunks)
     for row in range(first, stop):
-        gate = gate_up + row * stride
-        write_swiglu(gate, gate + width, width, out + row * out_stride)
+        for head in range(num_heads):
+            gates = gate + (row * gate_stride + head * gate_head_stride)
+            ups = up + (row * up_stride + head * width)
+            target = out + (row * out_stride + head * width)
+            write_gated(kind, as_double(alpha), as_double(limit), gates, ups, width, target)
+
+
+@helper
+def cap_values(x: Floats, width: int, cap: float) -> None:
+    """Replaces `x` [width] with cap * tanh(x / cap). NaN stays NaN."""
+    for i in range(0, width, LANES):
+        growth = exp(minimum(splat(80), load(x + i, width - i) * (2 / cap)))
+        store(x + i, width - i, (growth - 1) / (growth + 1) * cap)
+
+
+def soft_cap(
+    chunk: int, num_chunks: int, scratch: Floats, num_rows: Longs, x: Floats, stride: int, width: int, cap: int
+) -> None:
+    """Replaces `x` [num_rows, width] with cap * tanh(x / cap). `cap` is a float's bits."""
+    first, stop = chunk_range(num_rows[0], chunk, num_chunks)
+    for row in range(first, stop):
+        cap_values(x + row * stride, width, as_double(cap))
 
 
 def take_rows(

@@ -20,7 +20,7 @@ from rollout.kernels.cuda.cache import use_tolerant_cache
 from rollout.kernels.cuda.flashinfer_attention import FlashInferAttention
 from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_tiling
 from rollout.kernels.reference import PlainLayout
-from rollout.kernels.specs import AttentionSpec, HeadShape, RouterSpec, Weight
+from rollout.kernels.specs import Activation, AttentionSpec, HeadShape, Norm, RouterSpec, Weight
 
 _MAX_GRAPH_ROWS = 2048  # a larger step is long enough to hide its launches
 _WIDENED_ROWS = 2048  # how many rows are cast at a time for a float32 weight
@@ -28,7 +28,8 @@ _SORT_BLOCK = 128  # pairs
 _MAX_UNSPLIT_PAIRS = 256  # one program counts and sorts this many, which saves a launch
 _MAX_SORT_CHUNKS = 32
 _COMBINE_BLOCK = 1024
-_SILU_BLOCK = 2048
+_ELEMENTWISE_BLOCK = 2048
+_HEAD_VALUES_PER_WARP = 1024  # more would not stay in registers
 _SAMPLING_BLOCK = 4096
 _INTERPRETER_SMS = 4  # the multiprocessors that attention is planned for where there is no GPU
 _INTERPRETER_GENERATION = 9
@@ -71,6 +72,10 @@ def _with_blocks(*sizes: int) -> list[int]:
 
 def _data_of(weight: Weight | None) -> Tensor | None:
     return None if weight is None else weight.data
+
+
+def _norm_operands(norm: Norm | None) -> tuple[Tensor | None, float, float, float]:
+    return (norm.weight.data, float(norm.eps), norm.offset, float(norm.scale)) if norm else (None, 0.0, 0.0, 0.0)
 
 
 class TritonOps(PlainLayout):
@@ -211,9 +216,9 @@ class TritonOps(PlainLayout):
 
         return {size: capture(size) for size in reversed(self._graph_sizes)}  # the largest sizes the shared pool
 
-    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor, scale: float = 1.0) -> None:
         table_rows, width = table.shape
-        operands = (batch.tokens, batch.drawn, table.data, first_token, table_rows, out, out.stride(0))
+        operands = (batch.tokens, batch.drawn, table.data, first_token, table_rows, float(scale), out, out.stride(0))
         rowwise.embed[(int(batch.rows),)](*operands, *_with_blocks(width))
 
     def linear(
@@ -318,17 +323,35 @@ class TritonOps(PlainLayout):
         grid = (int(num_tokens), cdiv(hidden_size, _COMBINE_BLOCK))
         moe.combine[grid](*inputs, out, common_stride(expert_outputs, out), add, top_k, hidden_size, _COMBINE_BLOCK)
 
-    def add_rms_norm(
-        self, num_rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
+    def rms_norm(
+        self,
+        num_rows: RowCount,
+        x: Tensor,
+        norm: Norm | None,
+        out: Tensor | None,
+        update: Tensor | None = None,
+        update_norm: Norm | None = None,
+        layer_scalar: Weight | None = None,
+    ) -> None:
+        either_norm = norm or update_norm
+        width = either_norm.weight.shape[0] if either_norm else x.shape[1]
+        rows = (x, update, out, common_stride(x, update, out))
+        weights = (*_norm_operands(norm), *_norm_operands(update_norm), _data_of(layer_scalar))
+        rowwise.rms_norm[(int(num_rows), x.shape[1] // width)](*rows, *weights, *_with_blocks(width), num_warps=8)
+
+    def gated_activation(
+        self, num_rows: RowCount, activation: Activation, gate: Tensor, up: Tensor, out: Tensor
     ) -> None:
         width = out.shape[1]
-        operands = (residual, update, weight.data, eps, out, common_stride(residual, update, out))
-        rowwise.add_rms_norm[(int(num_rows),)](*operands, width, next_power_of_2(width), num_warps=8)
+        heads = (gate.shape[2], gate.stride(1)) if gate.dim() == 3 else (0, 0)
+        operands = (gate, gate.stride(0), up, up.stride(0), out, out.stride(0), activation.alpha, activation.limit)
+        grid = (int(num_rows), cdiv(width, _ELEMENTWISE_BLOCK))
+        rowwise.gated_activation[grid](*operands, activation.kind.value, *heads, width, _ELEMENTWISE_BLOCK)
 
-    def silu_gate(self, num_rows: RowCount, gate_up: Tensor, out: Tensor) -> None:
-        width = out.shape[1]
-        grid = (int(num_rows), cdiv(width, _SILU_BLOCK))
-        rowwise.silu_gate[grid](gate_up, gate_up.stride(0), out, out.stride(0), width, _SILU_BLOCK)
+    def soft_cap(self, num_rows: RowCount, x: Tensor, cap: float) -> None:
+        width = x.shape[1]
+        grid = (int(num_rows), cdiv(width, _ELEMENTWISE_BLOCK))
+        rowwise.soft_cap[grid](x, x.stride(0), float(cap), width, _ELEMENTWISE_BLOCK)
 
     def take_rows(self, num_rows: RowCount, x: Tensor, sources: Tensor, out: Tensor) -> None:
         width = out.shape[1]
@@ -338,26 +361,50 @@ class TritonOps(PlainLayout):
         _, num_heads, rotary_dim = x.shape
         angles = (batch.rows.on_device, batch.positions, batch.slots, batch.angle_offsets, cos_sin)
         operands = (x, *x.stride()[:2], out, *out.stride()[:2])
-        rowwise.rotate[(int(batch.rows),)](*angles, *operands, interleaved, *_with_blocks(num_heads, rotary_dim // 2))
+        rowwise.rotate[(int(batch.rows),)](*angles, *operands, interleaved, num_heads, rotary_dim // 2)
 
     def rotate_and_store(
         self,
         batch: Batch,
         spec: AttentionSpec,
         qkv: Tensor,
-        qk_norms: tuple[Weight, Weight] | None,
+        qk_norms: tuple[Weight, Weight | None] | None,
         eps: float,
         cos_sin: Tensor | None,
         kv_cache: Tensor,
+        zero_centered: bool = False,
     ) -> None:
         q_norm, k_norm = qk_norms or (None, None)
         paging = (batch.rows.on_device, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0))
-        operands = (qkv, qkv.stride(0), _data_of(q_norm), _data_of(k_norm), eps, cos_sin, kv_cache)
-        sizes = _with_blocks(spec.num_heads, spec.num_kv_heads, spec.head_dim // 2)
-        rowwise.rotate_and_store[(int(batch.rows),)](*paging, *operands, *sizes, spec.kv_lora_rank, PAGE_TOKENS)
+        norms = (_data_of(q_norm), _data_of(k_norm), float(eps), float(zero_centered))
+        widest = next_power_of_2(spec.num_heads) * next_power_of_2(spec.head_dim)
+        rowwise.rotate_and_store[(int(batch.rows),)](
+            *paging,
+            qkv,
+            qkv.stride(0),
+            *norms,
+            cos_sin,
+            batch.angle_offsets,
+            kv_cache,
+            NUM_HEADS=spec.num_heads,
+            NUM_KV_HEADS=0 if spec.is_kv_shared else spec.num_kv_heads,
+            HEAD_DIM=spec.head_dim,
+            HALF=(spec.head_dim if cos_sin is None else cos_sin.shape[1]) // 2,
+            QUERY_COLUMN=spec.query_column,
+            QUERY_STRIDE=spec.query_stride,
+            KEY_COLUMN=spec.key_column,
+            VALUE_COLUMN=spec.value_column,
+            HAS_VALUE_NORM=spec.has_value_norm,
+            KV_LORA_RANK=spec.kv_lora_rank,
+            PAGE_TOKENS=PAGE_TOKENS,
+            num_warps=4 if spec.is_mla else min(max(4, widest // _HEAD_VALUES_PER_WARP), 16),
+        )
 
-    def attend(self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor) -> None:
+    def attend(
+        self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Weight | None = None
+    ) -> None:
         assert spec.head_shape in self._attention, "`plan` comes first"
+        assert not sinks and not spec.softcap
         self._attention[spec.head_shape].run(spec, qkv, kv_cache, out)
 
     def sample(

@@ -1,11 +1,20 @@
-"""Kernels that treat each token's row by itself: the embedding, RMSNorm, SwiGLU, a gather, RoPE and the KV write.
+"""Kernels that treat each token's row by itself: the embedding, RMSNorm, activations, RoPE and the KV write.
 
 The grid's first axis is the row. Under a CUDA graph it covers padding rows too, so a kernel that they could harm reads
 the real count from `num_tokens` [1]. A size that ends in BLOCK is a power of two. Strides are in values.
 """
 
+import math
+
 import triton
 import triton.language as tl
+
+from rollout.kernels.specs import ActivationKind
+
+_GELU_TANH = tl.constexpr(ActivationKind.GELU_TANH.value)
+_SIGMOID = tl.constexpr(ActivationKind.SIGMOID.value)
+_CLAMPED_SWIGLU = tl.constexpr(ActivationKind.CLAMPED_SWIGLU.value)
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # (1 + tanh(x)) / 2 is sigmoid(2 * x)
 
 
 @triton.jit
@@ -15,12 +24,13 @@ def embed(
     table: tl.tensor,
     first_token: tl.tensor,
     table_rows: tl.tensor,
+    scale: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Looks `token_ids` [num_tokens] up in `table` [table_rows, WIDTH], into `out` [num_tokens, WIDTH].
+    """Looks `token_ids` [num_tokens] up in `table` [table_rows, WIDTH], times `scale`, into `out` [num_tokens, WIDTH].
 
     The id -1 - i stands for drawn[i]. The table starts at `first_token`, and a token outside it gives zeros.
     """
@@ -31,58 +41,119 @@ def embed(
     table_row = token - first_token
     width = tl.where(table_row >= 0, tl.where(table_row < table_rows, WIDTH, 0), 0)
     values = tl.load(table + table_row.to(tl.int64) * WIDTH + columns, mask=columns < width, other=0.0)
-    tl.store(out + row * stride + columns, values, mask=columns < WIDTH)
+    tl.store(out + row * stride + columns, values.to(tl.float32) * scale, mask=columns < WIDTH)
 
 
 @triton.jit
-def add_rms_norm(
-    residual: tl.tensor,
+def _load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor,
     update: tl.tensor,
-    weight: tl.tensor,
-    eps: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    scale: tl.tensor,
+    update_weight: tl.tensor,
+    update_eps: tl.tensor,
+    update_offset: tl.tensor,
+    update_scale: tl.tensor,
+    layer_scalar: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Adds `update`, unless it is None, to `residual` in place, and writes the RMSNorm of the sum to `out`.
-
-    `residual`, `update` and `out` are [num_tokens, WIDTH], and `weight` is [WIDTH].
-    """
+    """Does what `Ops.rms_norm` does. `x`, `update` and `out` are [num_tokens, the grid's second axis, WIDTH]."""
     columns = tl.arange(0, BLOCK)
-    offsets = tl.program_id(0) * stride + columns
+    offsets = tl.program_id(0) * stride + tl.program_id(1) * WIDTH + columns
     inside = columns < WIDTH
-    x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
+    values = _load_floats(x + offsets, inside)
     if update is not None:
-        x += tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    tl.debug_barrier()  # `out` may be `residual`
+        added = _load_floats(update + offsets, inside)
+        if update_weight is not None:
+            update_weights = _load_floats(update_weight + columns, inside) + update_offset
+            added *= tl.rsqrt(tl.sum(added * added) / WIDTH + update_eps) * update_scale * update_weights
+        values += added
+        if layer_scalar is not None:
+            values *= tl.load(layer_scalar).to(tl.float32)
+    if out is not None:
+        weights = _load_floats(weight + columns, inside) + offset
+        normed = values * (tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * scale) * weights
+    tl.debug_barrier()  # a short row is held by several warps, and all must read it before one overwrites it
     if update is not None:
-        tl.store(residual + offsets, x, mask=inside)
-    tl.store(out + offsets, x * scale * tl.load(weight + columns, mask=inside).to(tl.float32), mask=inside)
+        tl.store(x + offsets, values, mask=inside)
+    if out is not None:
+        tl.store(out + offsets, normed, mask=inside)
+
+
+@triton.jit
+def _gated(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Returns a gated activation of float32 operands. Each kind is gate * sigmoid(logit) * up. NaN stays NaN."""
+    logit = gate
+    if KIND == _GELU_TANH:
+        logit = gate * (gate * gate * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE)
+    elif KIND == _SIGMOID:
+        gate = tl.where(gate == gate, 1.0, gate)
+    elif KIND == _CLAMPED_SWIGLU:
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+        logit = gate * alpha
+    return gate / (1 + tl.exp(tl.minimum(-logit, 80.0))) * up
 
 
 @triton.jit
 def _swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    """Returns silu(gate) * up, for float32 operands."""
-    return gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
+    return _gated(gate, up, 0, 1.0, 0.0)
 
 
 @triton.jit
-def silu_gate(
-    gate_up: tl.tensor,
-    stride: tl.tensor,
+def gated_activation(
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
+    up: tl.tensor,
+    up_stride: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes silu(gate) * up to `out` [num_tokens, WIDTH]. `gate_up` is [num_tokens, 2 * WIDTH], gate first."""
+    """Writes the activation of `gate` and `up` to `out`. All three are [num_tokens, WIDTH].
+
+    Unless HEAD_DIM is 0, a row of `gate` lies in pieces of that length, which start HEAD_STRIDE apart.
+    """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_up + row * stride + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + row * stride + WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    tl.store(out + row * out_stride + columns, _swiglu(gate, up), mask=columns < WIDTH)
+    inside = columns < WIDTH
+    gate_columns = columns
+    if HEAD_DIM:
+        gate_columns = columns // HEAD_DIM * HEAD_STRIDE + columns % HEAD_DIM
+    gates = _load_floats(gate + row * gate_stride + gate_columns, inside)
+    ups = _load_floats(up + row * up_stride + columns, inside)
+    tl.store(out + row * out_stride + columns, _gated(gates, ups, KIND, alpha, limit), mask=inside)
+
+
+@triton.jit
+def _soft_capped(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Returns cap * tanh(x / cap), for float32 `x`. NaN stays NaN."""
+    decay = tl.exp(tl.abs(x) * (-2 / cap))
+    return tl.where(x < 0, -cap, cap) * (1 - decay) / (1 + decay)
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, stride: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Replaces `x` [num_rows, WIDTH] with cap * tanh(x / cap)."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pointers = x + tl.program_id(0).to(tl.int64) * stride + columns
+    tl.store(pointers, _soft_capped(_load_floats(pointers, columns < WIDTH), cap), mask=columns < WIDTH)
 
 
 @triton.jit
@@ -111,9 +182,7 @@ def rotate(
     out_head_stride: tl.tensor,
     INTERLEAVED: tl.constexpr,
     NUM_HEADS: tl.constexpr,
-    HEADS_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
 ) -> None:
     """Applies RoPE to `x`, into `out`. A pair is two neighbours if INTERLEAVED, and else a number of each half.
 
@@ -129,18 +198,7 @@ def rotate(
     source = x + row * x_stride
     target = out + row * out_stride
     _rotate_heads(
-        source,
-        x_head_stride,
-        target,
-        out_head_stride,
-        None,
-        0.0,
-        angles,
-        INTERLEAVED,
-        NUM_HEADS,
-        HEADS_BLOCK,
-        HALF,
-        HALF_BLOCK,
+        source, x_head_stride, target, out_head_stride, None, 0.0, 0.0, angles, INTERLEAVED, NUM_HEADS, 2 * HALF, HALF
     )
 
 
@@ -152,35 +210,48 @@ def _rotate_heads(
     target_head_stride: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
+    norm_offset: tl.tensor,
     angles: tl.tensor,
     INTERLEAVED: tl.constexpr,
     NUM_HEADS: tl.constexpr,
-    HEADS_BLOCK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
 ) -> None:
-    """Writes one token's heads `x` [NUM_HEADS, 2 * HALF] to `target`, after RMSNorm and RoPE.
+    """Writes one token's heads `x` [NUM_HEADS, HEAD_DIM] to `target`, after RMSNorm and RoPE.
 
-    `norm` and `angles` are [2 * HALF]. Either may be None, which leaves its step out.
+    `norm` is [HEAD_DIM], and `angles` is [2 * HALF], for the start of each head. None leaves either step out.
     """
-    heads = tl.arange(0, HEADS_BLOCK)[:, None]
-    columns = tl.arange(0, HALF_BLOCK)[None, :]
+    heads = tl.arange(0, triton.next_power_of_2(NUM_HEADS))[:, None]
+    x += heads * x_head_stride
+    target += heads * target_head_stride
+    columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     inside = (heads < NUM_HEADS) & (columns < HALF)
     lows = 2 * columns if INTERLEAVED else columns
     highs = lows + (1 if INTERLEAVED else HALF)
-    low = tl.load(x + heads * x_head_stride + lows, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(x + heads * x_head_stride + highs, mask=inside, other=0.0).to(tl.float32)
+    low = _load_floats(x + lows, inside)
+    high = _load_floats(x + highs, inside)
+    if HEAD_DIM > 2 * HALF:
+        rest_columns = 2 * HALF + tl.arange(0, triton.next_power_of_2(HEAD_DIM - 2 * HALF))[None, :]
+        rest_inside = (heads < NUM_HEADS) & (rest_columns < HEAD_DIM)
+        rest = _load_floats(x + rest_columns, rest_inside)
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / (2 * HALF) + eps)[:, None]
-        low *= scale * tl.load(norm + columns, mask=columns < HALF, other=0.0).to(tl.float32)
-        high *= scale * tl.load(norm + HALF + columns, mask=columns < HALF, other=0.0).to(tl.float32)
+        squares = tl.sum(low * low + high * high, axis=1)
+        if HEAD_DIM > 2 * HALF:
+            squares += tl.sum(rest * rest, axis=1)
+        scale = tl.rsqrt(squares / HEAD_DIM + eps)[:, None]
+        low *= scale * (_load_floats(norm + columns, columns < HALF) + norm_offset)
+        high *= scale * (_load_floats(norm + HALF + columns, columns < HALF) + norm_offset)
+        if HEAD_DIM > 2 * HALF:
+            rest *= scale * (_load_floats(norm + rest_columns, rest_columns < HEAD_DIM) + norm_offset)
     if angles is not None:
-        cos = tl.load(angles + columns, mask=columns < HALF, other=0.0)
-        sin = tl.load(angles + HALF + columns, mask=columns < HALF, other=0.0)
+        cos = _load_floats(angles + columns, columns < HALF)
+        sin = _load_floats(angles + HALF + columns, columns < HALF)
         low, high = low * cos - high * sin, high * cos + low * sin
     tl.debug_barrier()  # a small tile is held by several warps, and all must read it before one overwrites it
-    tl.store(target + heads * target_head_stride + lows, low, mask=inside)
-    tl.store(target + heads * target_head_stride + highs, high, mask=inside)
+    tl.store(target + lows, low, mask=inside)
+    tl.store(target + highs, high, mask=inside)
+    if HEAD_DIM > 2 * HALF:
+        tl.store(target + rest_columns, rest, mask=rest_inside)
 
 
 @triton.jit(do_not_specialize=["table_stride"])  # so that the self-check runs the binary that serves
@@ -195,79 +266,83 @@ def rotate_and_store(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: tl.tensor,
+    norm_offset: tl.tensor,
     cos_sin: tl.tensor,
+    angle_offsets: tl.tensor,
     cache: tl.tensor,
     NUM_HEADS: tl.constexpr,
-    HEADS_BLOCK: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    KV_HEADS_BLOCK: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,  # 0 if the layer has no keys or values
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+    QUERY_COLUMN: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
+    KEY_COLUMN: tl.constexpr,
+    VALUE_COLUMN: tl.constexpr,
+    HAS_VALUE_NORM: tl.constexpr,
     KV_LORA_RANK: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
 ) -> None:
-    """Normalises and rotates the queries in `qkv` in place, and the keys into `cache`, with the values.
+    """Normalises and rotates the queries into the start of `qkv`, and the keys into `cache`, with the values.
 
         positions, slots      [num_tokens]
         page_table            [num_slots, max pages]
-        qkv                   [num_tokens, NUM_HEADS + 2 * NUM_KV_HEADS, head_dim], where head_dim is 2 * HALF
-        query_norm, key_norm  [head_dim] or None
-        cos_sin               [max positions, head_dim] or None
-        cache                 [num_pages, 2, PAGE_TOKENS, NUM_KV_HEADS, head_dim]: keys, then values
+        qkv                   [num_tokens, qkv_width], as `AttentionSpec` describes
+        query_norm, key_norm  [HEAD_DIM] or None
+        cos_sin               [any, 2 * HALF] or None
+        angle_offsets         [num_slots]: the row of `cos_sin` for each slot's position 0
+        cache                 [num_pages, 2, PAGE_TOKENS, NUM_KV_HEADS, HEAD_DIM]: keys, then values
 
     With MLA (KV_LORA_RANK is not 0), one vector follows the queries. It is stored as it is, in a cache of
-    [num_pages, PAGE_TOKENS, head_dim], and its first KV_LORA_RANK numbers serve as the value.
+    [num_pages, PAGE_TOKENS, HEAD_DIM], and its first KV_LORA_RANK numbers serve as the value.
 
     A value that is not finite is cached as zeros, with NaN in its key, so that it spoils only the rows that can see it.
     """
     row = tl.program_id(0)
-    if row < tl.load(num_tokens):
-        position = tl.load(positions + row)
-        page = tl.load(page_table + tl.load(slots + row) * table_stride + position // PAGE_TOKENS).to(tl.int64)
-        head_dim = 2 * HALF
-        width = NUM_KV_HEADS * 2 * HALF
-        query = qkv + row * stride
-        key = query + NUM_HEADS * head_dim
-        columns = tl.arange(0, KV_HEADS_BLOCK * 2 * HALF_BLOCK)
-        values = tl.load(key + (0 if KV_LORA_RANK else width) + columns, mask=columns < width)
-        not_finite = (columns < width) & ~(tl.abs(values.to(tl.float32)) < float("inf"))
-        if KV_LORA_RANK:
-            marked = tl.where(columns < KV_LORA_RANK, 0.0, float("nan"))
-            kept = tl.where(tl.max(not_finite.to(tl.int32)) > 0, marked, values.to(tl.float32))
-            cached = cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * width
-            tl.store(cached + columns, kept, mask=columns < width)
-        else:
+    if row >= tl.load(num_tokens):
+        return
+    position = tl.load(positions + row)
+    slot = tl.load(slots + row)
+    x = qkv + row * stride
+    if cos_sin is not None:
+        cos_sin += (position + tl.load(angle_offsets + slot)) * (2 * HALF)
+    if NUM_KV_HEADS:  # these loads start before the queries' barrier
+        page = tl.load(page_table + slot * table_stride + position // PAGE_TOKENS).to(tl.int64)
+        heads = tl.arange(0, triton.next_power_of_2(NUM_KV_HEADS))[:, None]
+        columns = tl.arange(0, triton.next_power_of_2(HEAD_DIM))[None, :]
+        offsets = heads * HEAD_DIM + columns
+        inside = (heads < NUM_KV_HEADS) & (columns < HEAD_DIM)
+        values = _load_floats(x + VALUE_COLUMN + offsets, inside)
+        if HAS_VALUE_NORM:
+            values *= tl.rsqrt(tl.sum(values * values, axis=1) / HEAD_DIM + eps)[:, None]
+        not_finite = inside & ~(tl.abs(values) < float("inf"))
+
+    if KV_LORA_RANK:
+        marked = tl.where(columns < KV_LORA_RANK, 0.0, float("nan"))
+        kept = tl.where(tl.max(not_finite.to(tl.int32)) > 0, marked, values)
+        tl.store(cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_DIM + offsets, kept, mask=inside)
+    else:
+        query = x + QUERY_COLUMN
+        _rotate_heads(
+            query, QUERY_STRIDE, x, HEAD_DIM, query_norm, eps, norm_offset, cos_sin, False, NUM_HEADS, HEAD_DIM, HALF
+        )
+        if NUM_KV_HEADS:
+            width = NUM_KV_HEADS * HEAD_DIM
+            key = x + KEY_COLUMN
             cached = cache + (page * 2 * PAGE_TOKENS + position % PAGE_TOKENS) * width
-            if cos_sin is not None:
-                cos_sin += position * head_dim
-            _rotate_heads(
-                query,
-                head_dim,
-                query,
-                head_dim,
-                query_norm,
-                eps,
-                cos_sin,
-                False,
-                NUM_HEADS,
-                HEADS_BLOCK,
-                HALF,
-                HALF_BLOCK,
-            )
             _rotate_heads(
                 key,
-                head_dim,
+                HEAD_DIM,
                 cached,
-                head_dim,
+                HEAD_DIM,
                 key_norm,
                 eps,
+                norm_offset,
                 cos_sin,
                 False,
                 NUM_KV_HEADS,
-                KV_HEADS_BLOCK,
+                HEAD_DIM,
                 HALF,
-                HALF_BLOCK,
             )
-            tl.store(cached + PAGE_TOKENS * width + columns, tl.where(not_finite, 0.0, values), mask=columns < width)
+            tl.store(cached + PAGE_TOKENS * width + offsets, tl.where(not_finite, 0.0, values), mask=inside)
             tl.debug_barrier()
-            tl.store(cached + columns, float("nan"), mask=not_finite)
+            tl.store(cached + offsets, float("nan"), mask=not_finite)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rollout.kernels.specs import AttentionSpec
+from rollout.kernels.specs import AttentionSpec, Norm
 from rollout.models.base import ForwardContext, Model
 from rollout.models.config import MLAConfig
 from rollout.protocol.sync_commands import Whole
@@ -101,8 +101,8 @@ class MLAAttention:
         """Fills `key`, which is [tokens, 1, kv_lora_rank + qk_rope_head_dim]."""
         kv_lora_rank = self._spec.kv_lora_rank
         kv_latent = ctx.linear(f"{self._prefix}.kv_a_proj", hidden_states, key[:, 0])[:, :kv_lora_rank]
-        norm = ctx.weights[f"{self._prefix}.kv_a_layernorm"]
-        ctx.ops.add_rms_norm(ctx.batch.rows, kv_latent, None, norm, _LATENT_NORM_EPS, kv_latent)
+        norm = Norm(ctx.weights[f"{self._prefix}.kv_a_layernorm"], _LATENT_NORM_EPS)
+        ctx.ops.rms_norm(ctx.batch.rows, kv_latent, norm, kv_latent)
         k_rope = key[..., kv_lora_rank:]
         ctx.ops.rotate(ctx.batch, k_rope, ctx.cos_sin, self._mla.rope_interleave, k_rope)
 
@@ -114,7 +114,7 @@ class MLAAttention:
         x = hidden_states
         if mla.q_lora_rank:
             x = ctx.linear(f"{prefix}.q_a_proj", x, ctx.buffers["q_latent"])  # [tokens, q_lora_rank]
-            ctx.ops.add_rms_norm(ctx.batch.rows, x, None, ctx.weights[f"{prefix}.q_a_layernorm"], _LATENT_NORM_EPS, x)
+            ctx.ops.rms_norm(ctx.batch.rows, x, Norm(ctx.weights[f"{prefix}.q_a_layernorm"], _LATENT_NORM_EPS), x)
         q = ctx.linear(f"{prefix}.q_proj", x, ctx.buffers["q"]).unflatten(1, (self._spec.num_heads, -1))
         q_nope = q[..., : mla.qk_nope_head_dim]  # [tokens, num_heads, qk_nope_head_dim]
         q_rope = q[..., mla.qk_nope_head_dim :]  # [tokens, num_heads, qk_rope_head_dim]

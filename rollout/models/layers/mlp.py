@@ -7,7 +7,7 @@ from rollout.protocol.sync_commands import Whole
 
 
 class DenseMlp:
-    """Computes down_proj(silu(gate_proj(x)) * up_proj(x)). The intermediate dimension is split over the ranks."""
+    """Computes down_proj(act(gate_proj(x)) * up_proj(x)). The intermediate dimension is split over the ranks."""
 
     def __init__(self, model: Model, prefix: str, intermediate_size: int) -> None:
         config = model.config
@@ -15,6 +15,7 @@ class DenseMlp:
         rows = model.shard.part(intermediate_size)
         self._prefix = prefix
         self._width = len(rows)
+        self._activation = config.activation
         self._adds_output_bias = model.shard.rank == 0  # or the all-reduce would count it once for each rank
 
         if config.has_fused_projections:
@@ -34,6 +35,7 @@ class DenseMlp:
     def forward(self, ctx: ForwardContext, hidden_states: Tensor, out: Tensor) -> None:
         prefix = self._prefix
         gate_up = ctx.linear(f"{prefix}.gate_up_proj", hidden_states, ctx.buffers["gate_up"])  # [tokens, 2 * width]
+        gate, up = gate_up.chunk(2, dim=1)
         activated = ctx.buffers["activated"][:, : self._width]  # [tokens, width]
-        ctx.ops.silu_gate(ctx.batch.rows, gate_up, activated)
+        ctx.ops.gated_activation(ctx.batch.rows, self._activation, gate, up, activated)
         ctx.linear(f"{prefix}.down_proj", activated, out, add_bias=self._adds_output_bias)
