@@ -285,7 +285,7 @@ class ReferenceOps(PlainLayout):
         if spec.has_value_norm:
             value = functional.rms_norm(value.float(), (spec.head_dim,), None, eps).to(value.dtype)
         kv = torch.stack([key] if spec.is_mla else [key, value], dim=1)
-        pages = batch.page_table[batch.slots[: batch.rows], positions // PAGE_TOKENS]
+        pages = batch.page_table_of(spec)[batch.slots[: batch.rows], positions // PAGE_TOKENS]
         _pages(kv_cache, spec)[pages, :, positions % PAGE_TOKENS] = kv
 
     def attend(
@@ -298,7 +298,7 @@ class ReferenceOps(PlainLayout):
             stop = int(positions.max()) + 1
             window = spec.sliding_window or stop
             context = torch.arange(max(0, int(positions.min()) + 1 - window), stop, device=self.device)
-            pages = batch.page_table[slot, context // PAGE_TOKENS]
+            pages = batch.page_table_of(spec)[slot, context // PAGE_TOKENS]
             kv = _pages(kv_cache, spec)[pages, :, context % PAGE_TOKENS]
             key = kv[:, 0].transpose(0, 1)  # [num_kv_heads, context, head_dim]
             value = kv[:, -1, :, : spec.v_head_dim].transpose(0, 1)  # [num_kv_heads, context, v_head_dim]

@@ -57,7 +57,7 @@ def test_embedding_gives_zeros_outside_its_shard(tuned, dtype):
         batch.rows.set(5)
         batch.tokens.copy_(ints(ops, tokens))
         batch.drawn[1] = 43
-        ops.embed(batch, weight(ops, table), 10, out)
+        ops.embed(batch, weight(ops, table), 10, out, scale=4)
         return out
 
     assert agree(run, tuned(dtype), atol=0).any(dim=1).tolist() == [False, True, True, False, True]

@@ -192,7 +192,8 @@ def run_steps(model, lora_rank=0, **options):
         for name, spec in model.kv_caches.items()
     }
     logits = torch.empty(MAX_RUNNING, config.vocab_size)
-    context = ForwardContext(ops, batch, weights, adapter, buffers, caches, config.rope.table(1), logits, None)
+    rope_tables = [rope.table(1) for rope in config.ropes]
+    context = ForwardContext(ops, batch, weights, adapter, buffers, caches, rope_tables, logits, None)
 
     def run(part):
         with TorchLaunches():

@@ -11,6 +11,7 @@ from rollout.kernels.cpu.simd import (
     Longs,
     Stored,
     address,
+    as_double,
     load,
     splat,
     store,
@@ -180,8 +181,9 @@ def embed(
     hidden_size: int,
     out: Floats,
     out_stride: int,
+    scale: int,  # a float's bits
 ) -> None:
-    """Looks `token_ids` [num_tokens] up in the packed `table` [table_rows, hidden_size], into the rows of `out`.
+    """Looks `token_ids` [num_tokens] up in the packed `table` [table_rows, hidden_size], times `scale`, into `out`.
 
     The id -1 - i stands for drawn[i]. The table starts at `first_token`, and a token outside it gives zeros.
     """
@@ -199,5 +201,5 @@ def embed(
             for line in range(num_lines):
                 gathered[line] = words[line * PANEL]
         for i in range(0, hidden_size, LANES):
-            values = load(scratch + i, hidden_size - i) if is_in_table else splat(0)
+            values = load(scratch + i, hidden_size - i) * as_double(scale) if is_in_table else splat(0)
             store(out + (row * out_stride + i), hidden_size - i, values)

@@ -21,7 +21,8 @@ _LINEAR_CHUNKS_PER_THREAD = 16
 
 def _attention_operands(batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor) -> tuple[Argument, ...]:
     """Returns the arguments that both attention kernels start with."""
-    paging = (batch.rows, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0))
+    page_table = batch.page_table_of(spec)
+    paging = (batch.rows, batch.positions, batch.slots, page_table, page_table.stride(0))
     return (*paging, *spec.head_shape, kv_cache, qkv, qkv.stride(0))
 
 

@@ -120,7 +120,7 @@ class TritonOps(PlainLayout):
         if self._uses_flashinfer:
             max_graph_rows = _graph_sizes(max_running)[-1]
             return max(FlashInferAttention.workspace_bytes(spec, max_graph_rows, self._num_sms) for spec in specs)
-        return max(TritonAttention.workspace_bytes(spec, max_tokens, max_length) for spec in specs)
+        return max((TritonAttention.workspace_bytes(spec, max_tokens, max_length) for spec in specs), default=0)
 
     def write_rows(
         self, weight: Weight, first_row: int, values: Tensor, first_index: int, index_stride: int, copy_stats: Tensor
@@ -375,7 +375,8 @@ class TritonOps(PlainLayout):
         zero_centered: bool = False,
     ) -> None:
         q_norm, k_norm = qk_norms or (None, None)
-        paging = (batch.rows.on_device, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0))
+        page_table = batch.page_table_of(spec)
+        paging = (batch.rows.on_device, batch.positions, batch.slots, page_table, page_table.stride(0))
         norms = (_data_of(q_norm), _data_of(k_norm), float(eps), float(zero_centered))
         widest = next_power_of_2(spec.num_heads) * next_power_of_2(spec.head_dim)
         rowwise.rotate_and_store[(int(batch.rows),)](

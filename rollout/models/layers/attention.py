@@ -1,6 +1,7 @@
 """Grouped-query attention (GQA), which includes multi-head and multi-query attention."""
 
 import re
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -39,10 +40,12 @@ class GroupedQueryAttention:
         o_shape = (config.hidden_size, spec.q_width)
         model.add_linear(o_proj, f"{o_proj}.weight", o_shape, columns=shard.part(spec.q_width), bias=config.output_bias)
 
-        if spec.is_kv_shared:  # checkpoints and older versions of transformers have these all the same
+        if kv_source:
+            self._spec = replace(self._spec, cache_group=model.kv_caches[kv_source].cache_group)
+            # Checkpoints and older versions of transformers have these all the same.
             model.layout.ignored.append(rf"^{re.escape(prefix)}\.(k_proj|v_proj|k_norm)\.")
         else:
-            model.add_kv_cache(prefix, self._spec)
+            self._spec = model.add_kv_cache(prefix, self._spec)
         model.add_buffers(qkv=self._spec.qkv_width, attn_output=self._spec.output_width)
 
     def _add_qkv_proj(self, model: Model, spec: AttentionSpec) -> None:

@@ -48,7 +48,7 @@ class MLAAttention:
         o_proj = f"{prefix}.o_proj"
         model.add_linear(o_proj, f"{o_proj}.weight", (hidden_size, v_size), columns=v_rows, bias=config.output_bias)
 
-        model.add_kv_cache(prefix, self._spec)
+        self._spec = model.add_kv_cache(prefix, self._spec)
         model.add_buffers(q_latent=mla.q_lora_rank or 1, q=len(q_rows), v=len(v_rows))
         model.add_buffers(qkv=self._spec.qkv_width, attn_output=self._spec.output_width)
 
