@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import PlannedCopy
-from rollout.kernels.specs import Activation, AttentionSpec, Norm, RouterSpec, Weight
+from rollout.kernels.specs import NO_PLACEHOLDERS, Activation, AttentionSpec, Norm, Placeholders, RouterSpec, Weight
 
 
 class Ops(ABC):
@@ -111,7 +111,15 @@ class Ops(ABC):
     # Maths
 
     @abstractmethod
-    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor, scale: float = 1.0) -> None:
+    def embed(
+        self,
+        batch: Batch,
+        table: Weight,
+        first_token: int,
+        out: Tensor,
+        scale: float = 1.0,
+        placeholders: Placeholders = NO_PLACEHOLDERS,
+    ) -> None:
         """Looks tokens up in a table that starts at `first_token`, times `scale`. Other tokens give zeros."""
 
     @abstractmethod

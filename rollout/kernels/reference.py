@@ -10,7 +10,17 @@ from rollout.kernels.batch import PAGE_TOKENS, Batch, RowCount
 from rollout.kernels.checked_copy import reference_copy
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
-from rollout.kernels.specs import Activation, ActivationKind, AttentionSpec, Draw, Norm, RouterSpec, Weight
+from rollout.kernels.specs import (
+    NO_PLACEHOLDERS,
+    Activation,
+    ActivationKind,
+    AttentionSpec,
+    Draw,
+    Norm,
+    Placeholders,
+    RouterSpec,
+    Weight,
+)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -124,8 +134,19 @@ class ReferenceOps(PlainLayout):
         target = weight.plain[first_row : first_row + len(values)]
         reference_copy(values, target, first_index, index_stride, copy_stats)
 
-    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor, scale: float = 1.0) -> None:
-        local_ids = batch.token_ids() - first_token
+    def embed(
+        self,
+        batch: Batch,
+        table: Weight,
+        first_token: int,
+        out: Tensor,
+        scale: float = 1.0,
+        placeholders: Placeholders = NO_PLACEHOLDERS,
+    ) -> None:
+        token_ids = batch.token_ids()
+        for placeholder in (placeholders.image, placeholders.video, placeholders.audio):
+            token_ids = token_ids.masked_fill(token_ids == placeholder, placeholders.token)
+        local_ids = token_ids - first_token
         nearest_ids = local_ids.clamp(0, table.shape[0] - 1)
         is_in_table = local_ids == nearest_ids
         out[: batch.rows] = table.plain[nearest_ids].to(out.dtype) * is_in_table[:, None] * scale

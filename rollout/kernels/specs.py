@@ -26,6 +26,18 @@ class Weight:
         return self.data.view(self.shape)
 
 
+class Placeholders(NamedTuple):
+    """The ids that stand for an image, a video and a sound, and the token whose embedding they take in a text."""
+
+    image: int = -1  # -1 if the model has none
+    video: int = -1
+    audio: int = -1
+    token: int = -1
+
+
+NO_PLACEHOLDERS = Placeholders()
+
+
 class Norm(NamedTuple):
     """An RMSNorm, which gives x / rms(x) * (weight + offset) * scale, computed in float32."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.kernels.specs import SILU, Activation, AttentionSpec, RouterSpec
+from rollout.kernels.specs import NO_PLACEHOLDERS, SILU, Activation, AttentionSpec, Placeholders, RouterSpec
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,7 @@ class ModelConfig:
     qk_norm: bool = False
     zero_centered_norms: bool = False  # a norm multiplies by 1 + weight
     activation: Activation = SILU  # of the MLPs
+    placeholders: Placeholders = NO_PLACEHOLDERS
     has_fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
     has_mtp_layer: bool = False  # the checkpoint may have a layer for multi-token prediction (MTP) after the last
     moe: MoEConfig | None = None  # the MoE layers may differ from it, but not in `layers` or `routing`

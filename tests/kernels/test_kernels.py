@@ -15,7 +15,17 @@ from support.kernel_helpers import agree, blank, buffer, ints, linear, new_tally
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import reference_copy
 from rollout.kernels.self_check import first_wrong_kernel
-from rollout.kernels.specs import GELU_TANH, SIGMOID, SILU, Activation, ActivationKind, AttentionSpec, Draw, Norm
+from rollout.kernels.specs import (
+    GELU_TANH,
+    SIGMOID,
+    SILU,
+    Activation,
+    ActivationKind,
+    AttentionSpec,
+    Draw,
+    Norm,
+    Placeholders,
+)
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -49,18 +59,18 @@ def test_every_finite_float16_weight_is_read_exactly(tuned):
 
 @each_dtype
 def test_embedding_gives_zeros_outside_its_shard(tuned, dtype):
-    table, tokens = torch.randn(45, 37), [9, 10, 54, 55, -2]
+    table, tokens = torch.randn(45, 37), [9, 10, 54, 55, -2, 99]
 
     def run(ops):
-        out = blank(ops, 5, 37)
-        batch = Batch.empty(ops.device, max_tokens=5, max_running=2, max_pages=1)
-        batch.rows.set(5)
+        out = blank(ops, 6, 37)
+        batch = Batch.empty(ops.device, max_tokens=6, max_running=2, max_pages=1)
+        batch.rows.set(6)
         batch.tokens.copy_(ints(ops, tokens))
         batch.drawn[1] = 43
-        ops.embed(batch, weight(ops, table), 10, out, scale=4)
+        ops.embed(batch, weight(ops, table), 10, out, scale=4, placeholders=Placeholders(image=43, audio=99, token=11))
         return out
 
-    assert agree(run, tuned(dtype), atol=0).any(dim=1).tolist() == [False, True, True, False, True]
+    assert agree(run, tuned(dtype), atol=0).any(dim=1).tolist() == [False, True, True, False, True, True]
 
 
 @each_dtype

@@ -175,6 +175,10 @@ def embed(
     num_tokens: Longs,
     token_ids: Ints,
     drawn: Ints,
+    image_token: int,  # these four are the `Placeholders`
+    video_token: int,
+    audio_token: int,
+    placeholder_token: int,
     table: Stored,
     first_token: int,
     table_rows: int,
@@ -194,6 +198,8 @@ def embed(
         token = token_ids[row]
         if token < 0:
             token = drawn[-1 - token]
+        if token in (image_token, video_token, audio_token):
+            token = placeholder_token
         table_row = token - first_token
         is_in_table = 0 <= table_row < table_rows
         if is_in_table:

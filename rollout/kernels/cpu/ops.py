@@ -14,7 +14,7 @@ from rollout.kernels.cpu.compiler import compiled
 from rollout.kernels.cpu.graph import Argument, CpuGraph, Threads
 from rollout.kernels.cpu.target import PANEL, TILE_ROWS
 from rollout.kernels.ops import Ops
-from rollout.kernels.specs import Activation, AttentionSpec, Norm, RouterSpec, Weight
+from rollout.kernels.specs import NO_PLACEHOLDERS, Activation, AttentionSpec, Norm, Placeholders, RouterSpec, Weight
 
 _LINEAR_CHUNKS_PER_THREAD = 16
 
@@ -132,9 +132,17 @@ class CpuOps(Ops):
         if not self._recording:
             graph()
 
-    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor, scale: float = 1.0) -> None:
+    def embed(
+        self,
+        batch: Batch,
+        table: Weight,
+        first_token: int,
+        out: Tensor,
+        scale: float = 1.0,
+        placeholders: Placeholders = NO_PLACEHOLDERS,
+    ) -> None:
         self._threads.reserve_scratch(table.shape[1])
-        tokens = (batch.rows, batch.tokens, batch.drawn)
+        tokens = (batch.rows, batch.tokens, batch.drawn, *placeholders)
         self._run(linear.embed, *tokens, table, first_token, *table.shape, out, out.stride(0), float(scale))
 
     def linear(

@@ -20,7 +20,16 @@ from rollout.kernels.cuda.cache import use_tolerant_cache
 from rollout.kernels.cuda.flashinfer_attention import FlashInferAttention
 from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_tiling
 from rollout.kernels.reference import PlainLayout
-from rollout.kernels.specs import Activation, AttentionSpec, HeadShape, Norm, RouterSpec, Weight
+from rollout.kernels.specs import (
+    NO_PLACEHOLDERS,
+    Activation,
+    AttentionSpec,
+    HeadShape,
+    Norm,
+    Placeholders,
+    RouterSpec,
+    Weight,
+)
 
 _MAX_GRAPH_ROWS = 2048  # a larger step is long enough to hide its launches
 _WIDENED_ROWS = 2048  # how many rows are cast at a time for a float32 weight
@@ -216,9 +225,27 @@ class TritonOps(PlainLayout):
 
         return {size: capture(size) for size in reversed(self._graph_sizes)}  # the largest sizes the shared pool
 
-    def embed(self, batch: Batch, table: Weight, first_token: int, out: Tensor, scale: float = 1.0) -> None:
+    def embed(
+        self,
+        batch: Batch,
+        table: Weight,
+        first_token: int,
+        out: Tensor,
+        scale: float = 1.0,
+        placeholders: Placeholders = NO_PLACEHOLDERS,
+    ) -> None:
         table_rows, width = table.shape
-        operands = (batch.tokens, batch.drawn, table.data, first_token, table_rows, float(scale), out, out.stride(0))
+        operands = (
+            batch.tokens,
+            batch.drawn,
+            *placeholders,
+            table.data,
+            first_token,
+            table_rows,
+            float(scale),
+            out,
+            out.stride(0),
+        )
         rowwise.embed[(int(batch.rows),)](*operands, *_with_blocks(width))
 
     def linear(

@@ -17,10 +17,14 @@ _CLAMPED_SWIGLU = tl.constexpr(ActivationKind.CLAMPED_SWIGLU.value)
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # (1 + tanh(x)) / 2 is sigmoid(2 * x)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["image_token", "video_token", "audio_token", "placeholder_token"])
 def embed(
     token_ids: tl.tensor,
     drawn: tl.tensor,
+    image_token: tl.tensor,  # these four are the `Placeholders`
+    video_token: tl.tensor,
+    audio_token: tl.tensor,
+    placeholder_token: tl.tensor,
     table: tl.tensor,
     first_token: tl.tensor,
     table_rows: tl.tensor,
@@ -38,7 +42,8 @@ def embed(
     columns = tl.arange(0, BLOCK)
     token = tl.load(token_ids + row)
     token = tl.where(token < 0, tl.load(drawn - 1 - token, mask=token < 0, other=0), token)
-    table_row = token - first_token
+    is_placeholder = (token == image_token) | (token == video_token) | (token == audio_token)
+    table_row = tl.where(is_placeholder, placeholder_token, token) - first_token
     width = tl.where(table_row >= 0, tl.where(table_row < table_rows, WIDTH, 0), 0)
     values = tl.load(table + table_row.to(tl.int64) * WIDTH + columns, mask=columns < width, other=0.0)
     tl.store(out + row * stride + columns, values.to(tl.float32) * scale, mask=columns < WIDTH)
