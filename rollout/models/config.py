@@ -103,6 +103,25 @@ class GatedDeltaNetConfig:
     conv_kernel_size: int
 
 
+class PerLayerEmbeddingConfig(NamedTuple):
+    """The sizes of Gemma 4's per-layer embeddings."""
+
+    vocab_size: int
+    size: int  # of one layer's input
+
+
+class LayerNorms(NamedTuple):
+    """The module names of the norms of a layer's inputs to its blocks, and of any of their outputs."""
+
+    before_mixer: str = "input_layernorm"
+    after_mixer: str | None = None
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str | None = None
+
+
+_USUAL_NORMS = LayerNorms()
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     """Describes one decoder layer of the whole model, before it is split over ranks."""
@@ -112,6 +131,9 @@ class LayerSpec:
     moe: MoEConfig | None = None  # None for a dense MLP
     gated_delta_net: GatedDeltaNetConfig | None = None  # in place of attention
     rope_index: int = 0  # in `ModelConfig.ropes`
+    kv_source: int | None = None  # the earlier layer whose KV it reads, if it has none of its own
+    intermediate_size: int = 0  # of its dense MLP, if that is not the model's
+    norms: LayerNorms = _USUAL_NORMS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +163,12 @@ class ModelConfig:
     activation: Activation = SILU  # of the MLPs
     placeholders: Placeholders = NO_PLACEHOLDERS
     has_fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
-    has_mtp_layer: bool = False  # the checkpoint may have a layer for multi-token prediction (MTP) after the last
+    embedding_scale: float = 1.0
+    per_layer_embedding: PerLayerEmbeddingConfig | None = None
+    has_layer_scalars: bool = False  # each layer ends by multiplying the residual by its `layer_scalar`
+    has_mlp_beside_moe: bool = False  # a MoE layer also has a dense MLP, as in Gemma 4
+    logit_softcap: float = 0  # 0 if the logits are not capped
+    ignored_weights: tuple[str, ...] = ()  # patterns of the names of weights that only training uses
     moe: MoEConfig | None = None  # the MoE layers may differ from it, but not in `layers` or `routing`
 
     @property

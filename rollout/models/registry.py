@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from rollout.models.config import ModelConfig
 from rollout.models.families import FAMILIES
-from rollout.models.families.common import ATTENTION_LAYER_TYPES, Family, Fields, NotNative, require
+from rollout.models.families.common import ATTENTION_LAYER_TYPES, Family, Fields, NotNative
 from rollout.models.families.multimodal import WRAPPERS
 from rollout.models.families.rope import read_rope
 from rollout.protocol.errors import StartupError
@@ -68,10 +68,10 @@ def _native_fields(config: Any, text_config: Any) -> Fields:
     if rotary_part != 1 and not family.is_partly_rotary:
         raise StartupError(f"The config has partial_rotary_factor={rotary_part}. Supported: 1")
     _check_settings(text_config, family)
-    if config is not text_config:
-        require(text_config, **WRAPPERS[family_of(config)].requires)
 
     fields = family.read(text_config)
+    if config is not text_config:
+        fields |= WRAPPERS[family_of(config)].read(config)
     if "ropes" not in fields:
         fields["ropes"] = (read_rope(text_config),)
     same_names = ("intermediate_size", "rms_norm_eps", "tie_word_embeddings")

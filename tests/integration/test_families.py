@@ -1,4 +1,4 @@
-"""Mixtures, latent attention, fused projections and the fallback, against transformers."""
+"""Every family against transformers. Starting an engine is most of the cost, so each one goes through many checks."""
 
 import json
 import logging
@@ -6,9 +6,11 @@ import logging
 import numpy as np
 import pytest
 import torch
-from support import PROMPTS, TRITON_DEVICE, assert_serves, bits, gaps, saved
-from support.families import FAMILIES, NATIVE, build, true_routes
-from transformers import AutoConfig, AutoModelForCausalLM
+from msgspec.structs import replace
+from support import PROMPTS, TRITON_DEVICE, VOCAB, assert_serves, bits, gaps, saved
+from support.adapters import adapted
+from support.families import FAMILIES, NATIVE, OTHERS, build, model_type_of, true_routes
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from rollout import Engine, InvalidRequest, SamplingParams, StartupError, SyncError
 from rollout.kernels.reference import ReferenceOps
@@ -18,18 +20,86 @@ from rollout.worker.memory_plan import MemoryNeeds
 from trainer_bridge import RolloutClient
 
 slow = pytest.mark.slow
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+QUICK = {"deepseek_v3", "gemma4_text", "gpt2"}
+SIMULATED = QUICK | {"gemma4_moe", "gpt_oss", "qwen3_5_moe_text"}  # their `cuda` tests also run on simulated GPUs
+# These run no op that another family does not, so one engine with two ranks checks all that is their own.
+KIN = {"deepseek_v2", "axk1", "glm4_moe_lite", "sarvam_mla", "youtu", "gemma3_text", "gemma4_unified_text"}
+MAIN = [family for family in NATIVE if family not in KIN]
+
+TEXT = np.random.RandomState(0).randint(3, VOCAB, 560).tolist()  # more than one step takes on CPU
+LONG_PROMPTS = [TEXT[100:175], TEXT[200:261], TEXT[300:364]]  # beyond every window, and the switch of long RoPE
+KV_CACHE_TOKENS = 640
+BRIEF = SamplingParams(n=2, max_tokens=6, seed=0, temperature=0.8, ignore_eos=True)
 
 
-def follows_syncs(engine, family, folder, transports=("ipc",), max_tokens=20, **changes):
-    params = SamplingParams(n=2, max_tokens=max_tokens, seed=0, temperature=0.8)
-    assert_serves(engine, build(family, **changes), params)
+def start(family, folder, **options):
+    if model_type_of(family) not in CONFIG_MAPPING:
+        pytest.skip("needs a newer transformers")
+    return Engine(saved(build(family), folder), **options)
+
+
+def check_every_position(engine, model):
+    """Goes past each window and chunk size, and the size of a step."""
+    prompt = TEXT[: engine.status().max_model_len - BRIEF.max_tokens]
+    (sample,) = assert_serves(engine, model, replace(BRIEF, n=1, prompt_logprobs=True), [prompt])
+    with torch.no_grad():
+        truth = model(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+    torch.testing.assert_close(torch.tensor(sample.prompt_logprobs[1:]), truth, atol=1e-3, rtol=0)
+
+
+def check_preemption(engine, model, same_bits):
+    has_routes = bool(engine.status().mixture_layers)
+    params = replace(BRIEF, n=4, max_tokens=40, return_routed_experts=has_routes)
+    before = engine.status().preemptions
+    samples = assert_serves(engine, model, params, LONG_PROMPTS)
+    assert engine.status().preemptions > before
+    if has_routes:
+        assert_routes(model, samples)
+    else:
+        with pytest.raises(InvalidRequest, match="return_routed_experts"):
+            engine.generate(PROMPTS, replace(params, return_routed_experts=True))
+    if same_bits:
+        engine.sleep()  # which empties the cache
+        engine.wake()
+        for sample in samples[::-4]:  # the last of each group, which are preempted first
+            assert bits(engine.generate([sample.prompt_ids], replace(params, n=1, seed=sample.seed))) == bits([sample])
+
+
+def check_second_turn(engine, model, same_bits):
+    params = replace(BRIEF, n=1)
+    (first,) = engine.generate([TEXT[400:465]], replace(params, max_tokens=35))
+    history = first.prompt_ids + first.token_ids + TEXT[:9]
+    before = engine.status().computed_tokens
+    second = assert_serves(engine, model, params, [history])
+    assert engine.status().computed_tokens - before < len(first.token_ids)
+    if same_bits:
+        engine.sleep()
+        engine.wake()
+        assert bits(engine.generate([history], params)) == bits(second)
+
+
+def check_syncs(engine, family, folder, transports):
     for seed, transport in enumerate(transports, 1):
-        model = build(family, seed, **changes)
+        model = build(family, seed)
         assert engine.update_weights(model, transport=transport).verified
-        assert_serves(engine, model, params)
+        assert_serves(engine, model, BRIEF)
     live = engine.status().fingerprint
     engine.update_weights_from_disk(saved(model, folder / "again"))
     assert engine.status().fingerprint == live, "the form on disk must give the same weights as the one in memory"
+    engine.update_weights(trainer := adapted(model))
+    assert_serves(engine, trainer, BRIEF)
+
+
+def check_all(engine, family, folder, transports, same_bits=True):
+    model = build(family)
+    assert engine.status().implementation == (model_type_of(family) if family in NATIVE else "transformers")
+    assert_serves(engine, model, BRIEF)
+    check_every_position(engine, model)
+    check_preemption(engine, model, same_bits)
+    check_second_turn(engine, model, same_bits)
+    check_syncs(engine, family, folder, transports)
 
 
 def assert_routes(model, samples):
@@ -38,37 +108,43 @@ def assert_routes(model, samples):
 
 
 @pytest.mark.parametrize(
-    "family",
-    ["deepseek_v3", "gpt2", *(pytest.param(f, marks=slow) for f in FAMILIES if f not in ("deepseek_v3", "gpt2"))],
+    ("family", "device"),
+    [pytest.param(family, "cpu", marks=[] if family in QUICK else [slow]) for family in [*MAIN, *OTHERS]]
+    + [
+        pytest.param(family, "cuda", marks=[pytest.mark.cuda] + ([] if family in SIMULATED else [slow]))
+        for family in FAMILIES
+    ],
 )
 def test_each_family_matches_from_disk_and_after_a_sync(family, device, tmp_path, caplog):
     caplog.set_level(logging.INFO, "rollout")
-    with Engine(saved(build(family), tmp_path), device=device) as engine:
+    with start(family, tmp_path, device=device, kv_cache_tokens=KV_CACHE_TOKENS) as engine:
         assert ("runs natively" if family in NATIVE else "runs through transformers") in caplog.text
-        follows_syncs(engine, family, tmp_path, ("ipc", "http"))
-        params = SamplingParams(n=2, max_tokens=9, seed=1, return_routed_experts=True)
-        if engine.status().mixture_layers:
-            assert_routes(build(family, 2), engine.generate(PROMPTS, params))
-        else:
-            with pytest.raises(InvalidRequest, match="return_routed_experts"):
-                engine.generate(PROMPTS, params)
+        check_all(engine, family, tmp_path, ("ipc", "http"), same_bits=device == "cpu" and family in NATIVE)
+
+
+@slow
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", MAIN)
+def test_each_native_family_has_the_same_bits_in_any_batch_on_a_gpu(family, tmp_path):
+    with start(family, tmp_path, device="cuda", deterministic=True, kv_cache_tokens=KV_CACHE_TOKENS) as engine:
+        check_preemption(engine, build(family), same_bits=True)
+        check_second_turn(engine, build(family), same_bits=True)
 
 
 @slow
 @pytest.mark.parametrize("family", NATIVE)
 def test_each_native_family_matches_on_two_ranks(family, tmp_path):
-    other = {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True} if family == "deepseek_v3" else {}
-    with Engine(saved(build(family, **other), tmp_path), device="cpu", tp_size=2) as engine:
-        follows_syncs(engine, family, tmp_path, ("ipc", "broadcast"), max_tokens=6, **other)
+    with start(family, tmp_path, device="cpu", tp_size=2, kv_cache_tokens=KV_CACHE_TOKENS) as engine:
+        check_all(engine, family, tmp_path, ("ipc", "broadcast"))
 
 
 @slow
 @pytest.mark.triton
-@pytest.mark.parametrize("family", [*NATIVE, "gpt2", "gemma3_text", "olmo2"])
+@pytest.mark.parametrize("family", [*MAIN, "gpt2", "olmo2"])
 def test_each_family_matches_with_triton(family, tmp_path):
-    model, params = build(family), SamplingParams(n=2, max_tokens=3, seed=0)
-    with Engine(saved(model, tmp_path), device=TRITON_DEVICE, kernels="triton", max_running=4) as engine:
-        assert_serves(engine, model, params, PROMPTS[:2])
+    params = replace(BRIEF, max_tokens=3)
+    with start(family, tmp_path, device=TRITON_DEVICE, kernels="triton", max_running=4) as engine:
+        assert_serves(engine, build(family), params, PROMPTS[:2])
         engine.update_weights(model := build(family, seed=1))
         assert_serves(engine, model, params, PROMPTS[:1])
 

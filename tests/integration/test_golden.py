@@ -15,7 +15,7 @@ import pytest
 import requests
 import torch
 from support import PROMPTS, ROOT, saved, tiny_model
-from support.families import DENSE, NATIVE, OTHERS
+from support.families import DENSE, FAMILIES
 
 import rollout
 import trainer_bridge
@@ -23,7 +23,8 @@ from rollout import Engine, SamplingParams
 from rollout.kernels.cpu.target import FEATURES
 
 GOLDEN = ROOT / "tests/golden"
-CONFIGS = DENSE | NATIVE | {"gpt2": OTHERS["gpt2"]}
+RECORDED = ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "phi3", "gpt2")
+CONFIGS = DENSE | {family: FAMILIES[family] for family in RECORDED}
 PARAMS = [
     SamplingParams(n=2, max_tokens=8, seed=1, ignore_eos=True),
     SamplingParams(max_tokens=8, seed=2, ignore_eos=True, temperature=0.7, top_k=40, top_p=0.9, repetition_penalty=1.3),

@@ -16,6 +16,13 @@ LATENT = {"kv_lora_rank": 20, "qk_rope_head_dim": 6, "qk_nope_head_dim": 10, "v_
 
 GROUPS = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 9}
 
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20, "head_dim": 16}
+
+GEMMA4 = ALTERNATING | {"global_head_dim": 32, "final_logit_softcapping": 3.0}
+
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+
+# Each is named by its `model_type`, unless it gives one.
 NATIVE = {
     "mixtral": {"num_local_experts": 3, "sliding_window": 20},
     "qwen2_moe": EXPERTS
@@ -27,32 +34,57 @@ NATIVE = {
     | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}},
     "phi3": {"sliding_window": 50, "original_max_position_embeddings": 60, "partial_rotary_factor": 0.5}
     | {"rope_parameters": LONG_ROPE},
+    "glm4_moe": GROUPS | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5},
+    "glm4_moe_lite": LATENT | GROUPS | {"q_lora_rank": 14, "mlp_layer_types": ["sparse", "dense"]},
+    "sarvam_mla": LATENT | GROUPS,
+    "youtu": LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    # Of transformers' kinds of attention, the default one does not cap scores.
+    "gemma2": ALTERNATING
+    | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9}
+    | {"attn_implementation": "eager"},
+    "gemma3_text": ALTERNATING
+    | {"query_pre_attn_scalar": 9, "rope_local_base_freq": 50.0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "gemma4_text": GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": ALTERNATING["layer_types"] * 2}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 215},
+    "gemma4_unified_text": GEMMA4 | KEYS_AS_VALUES | {"attention_bias": True, "tie_word_embeddings": False},
 }
 
 OTHERS = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gemma3_text": {"head_dim": 16, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
     "olmo2": {"tie_word_embeddings": False},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "gpt_neox": {"tie_word_embeddings": False},
     "llama": {"hidden_act": "gelu"},
     "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
-    "gemma4_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16, "global_head_dim": 16}
-    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 20}
-    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 211},
 }
 
 FAMILIES = NATIVE | OTHERS
 
 
+def model_type_of(family):
+    return FAMILIES[family].get("model_type", family)
+
+
 def build(family, seed=0, **changes):
-    return tiny_model(family, seed, **json.loads(json.dumps(FAMILIES[family] | changes)))
+    settings = json.loads(json.dumps(FAMILIES[family] | changes))
+    model = tiny_model(settings.pop("model_type", family), seed, **settings)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            tensor.uniform_(0.5, 1.5)
+        elif name.endswith("A_log"):  # or a recurrent state would forget within a few tokens
+            tensor.normal_(-3, 1)
+        elif name.endswith("sinks"):
+            tensor.normal_(1, 1)
+    return model
 
 
 def true_routes(model, sample):
     chosen = []
     # What a router returns differs between versions of transformers, but the experts always get the chosen ids.
-    experts = [module for name, module in model.named_modules() if name.endswith("mlp.experts")]
+    experts = [module for name, module in model.named_modules() if name.endswith(".experts")]
     hooks = [module.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1])) for module in experts]
     with torch.no_grad():
         model(torch.tensor([sample.prompt_ids + sample.token_ids[:-1]]))

@@ -2,6 +2,7 @@
 
 from rollout.models.families import (
     deepseek,
+    gemma,
     glm,
     llama,
     qwen,
@@ -13,4 +14,5 @@ FAMILIES: dict[str, Family] = {
     **qwen.FAMILIES,
     **deepseek.FAMILIES,
     **glm.FAMILIES,
+    **gemma.FAMILIES,
 }

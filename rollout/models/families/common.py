@@ -73,5 +73,10 @@ def gqa_layers(config: Any, windows: Sequence[int], moe: MoEConfig | None = None
     return layers_of(attention, windows, moe)
 
 
+def mtp_layer(config: Any) -> Fields:
+    """Lets a checkpoint have a layer for multi-token prediction (MTP) after the last."""
+    return {"ignored_weights": (rf"^model\.layers\.{config.num_hidden_layers}\.",)}
+
+
 def attention_bias(config: Any) -> Fields:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}

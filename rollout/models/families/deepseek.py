@@ -5,7 +5,7 @@ from typing import Any
 
 from rollout.kernels.specs import AttentionSpec, RouterSpec
 from rollout.models.config import MLAConfig, MoEConfig
-from rollout.models.families.common import Family, Fields, attention_bias, layers_of, no_windows, require
+from rollout.models.families.common import Family, Fields, attention_bias, layers_of, mtp_layer, no_windows, require
 from rollout.protocol.errors import StartupError
 
 
@@ -57,12 +57,12 @@ def _deepseek_v3(config: Any) -> Fields:
     for field, value in {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}.items():
         if getattr(config, field, value) != value:
             raise StartupError(f"The config has {field}={getattr(config, field)!r}. Supported: {value}")
-    return _mla_layers(config, sigmoid_moe(config), config.rope_interleave) | {"has_mtp_layer": True}
+    return _mla_layers(config, sigmoid_moe(config), config.rope_interleave) | mtp_layer(config)
 
 
 def _glm4_moe_lite(config: Any) -> Fields:
     layers = tuple(index for index, kind in enumerate(config.mlp_layer_types) if kind == "sparse")
-    return _mla_layers(config, sigmoid_moe(config, layers), config.rope_interleave) | {"has_mtp_layer": True}
+    return _mla_layers(config, sigmoid_moe(config, layers), config.rope_interleave) | mtp_layer(config)
 
 
 def _youtu(config: Any) -> Fields:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from rollout.models.families.common import Family, Fields, gqa_layers, no_windows
+from rollout.models.families.common import Family, Fields, gqa_layers, mtp_layer, no_windows
 from rollout.models.families.deepseek import sigmoid_moe
 
 
 def _glm4v_moe(config: Any) -> Fields:
     layers = gqa_layers(config, no_windows(config), sigmoid_moe(config))
-    return layers | {"qkv_bias": config.attention_bias, "has_mtp_layer": True}
+    return layers | {"qkv_bias": config.attention_bias} | mtp_layer(config)
 
 
 def _glm4_moe(config: Any) -> Fields:

@@ -3,21 +3,34 @@
 Others may not: PaliGemma's prompt attends both ways, for one. Transformers' code runs those.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from rollout.kernels.specs import Placeholders
+from rollout.models.families.common import Fields, require
 
 
 class Wrapper(NamedTuple):
     """A multimodal model around a language model."""
 
+    read: Callable[[Any], Fields] = lambda config: {}  # what `Family.read` is, for the whole config
     since: str = "5.5"  # the first version of transformers that has it
-    requires: Mapping[str, Any] = {}  # of the text config, for settings that only the text class applies
+
+
+def _gemma3(config: Any) -> Fields:
+    require(config.text_config, final_logit_softcapping=None)  # only the text class applies it
+    return {}
+
+
+def _gemma4(config: Any) -> Fields:
+    ids = (config.image_token_id, config.video_token_id, config.audio_token_id, config.text_config.pad_token_id)
+    return {"placeholders": Placeholders(*(-1 if token is None else token for token in ids))}
 
 
 WRAPPERS = {
-    "gemma3": Wrapper(requires={"final_logit_softcapping": None}),
-    "gemma4": Wrapper(),
-    "gemma4_unified": Wrapper(since="5.10"),
+    "gemma3": Wrapper(_gemma3),
+    "gemma4": Wrapper(_gemma4),
+    "gemma4_unified": Wrapper(_gemma4, since="5.10"),
     "glm4v_moe": Wrapper(),
     "internvl": Wrapper(),
     "kimi_k25": Wrapper(since="5.13"),

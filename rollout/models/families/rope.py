@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rollout.models.config import Rope
 from rollout.models.families.common import NotNative, head_dim_of
 
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 
 
 def read_rope(config: Any) -> Rope:
@@ -33,3 +34,17 @@ def read_rope(config: Any) -> Rope:
         long_frequencies = frequencies_at(short_positions + 1)
         return Rope(long_frequencies, scale, short_frequencies=frequencies, short_positions=short_positions)
     return Rope(frequencies, scale)
+
+
+def read_layer_rope(config: Any, layer_type: str, head_dim: int) -> Rope:
+    """Returns the RoPE of one type of layer, which must turn whole heads, in the same way at every length."""
+    layer_config = PreTrainedConfig()
+    layer_config.head_dim = head_dim
+    layer_config.hidden_size = config.hidden_size
+    layer_config.num_attention_heads = config.num_attention_heads
+    layer_config.max_position_embeddings = config.max_position_embeddings
+    layer_config.rope_parameters = dict(config.rope_parameters[layer_type])
+    rope = read_rope(layer_config)
+    if rope.depends_on_length or rope.rotary_dim != head_dim:
+        raise NotNative(f"rope_parameters={config.rope_parameters}")
+    return rope
