@@ -44,6 +44,7 @@ from rollout.kernels.cpu.tile import tile
 
 BLOCK_QUERIES = 48  # queries (rows × query heads of a KV head) that go through the pages together
 CHUNKS_PER_THREAD = 4
+_MIN_BLOCK_ROWS = 4
 _ROW_COST = 128  # what a row costs beside its positions, in positions
 _HEADROOM = 8.0  # how far a score may exceed the base score before a query's sums are rescaled
 _LOWEST = -3e38  # the base score before the first page; finite, since -inf less -inf is NaN
@@ -258,31 +259,32 @@ def _list_runs(
 
 
 @helper
-def _chunk_start(positions: Ints, num_rows: int, num_kv_heads: int, chunk: int, num_chunks: int) -> int:
+def _row_cost(position: int, window: int) -> int:
+    return position - _oldest_visible(position, window) + _ROW_COST
+
+
+@helper
+def _chunk_start(positions: Ints, num_rows: int, num_kv_heads: int, window: int, chunk: int, num_chunks: int) -> int:
     """Returns where a chunk starts among all (KV head, row) pairs, if the chunks are to cost about the same."""
     head_cost = 0
     for row in range(num_rows):
-        head_cost += positions[row] + _ROW_COST
+        head_cost += _row_cost(positions[row], window)
     head, cost = divmod(head_cost * num_kv_heads * chunk // num_chunks, head_cost)
     row = 0
-    while 2 * cost > positions[row] + _ROW_COST:
-        cost = cost - positions[row] - _ROW_COST
+    while row < num_rows and 2 * cost > _row_cost(positions[row], window):
+        cost -= _row_cost(positions[row], window)
         row += 1
-        if row == num_rows:
-            break
     return head * num_rows + row
 
 
-@inlined
-def _block_stop(slots: Ints, page_table: Ints, table_stride: int, first: int, limit: int) -> int:
-    """Returns the end of the block of rows that starts at `first`, which is at most `limit`."""
-    stop = first
-    while stop < limit:
-        is_other_prompt = page_table[slots[stop] * table_stride] != page_table[slots[first] * table_stride]
-        if is_other_prompt and stop > first + 3:
-            break  # so that the next request's samples are not cut in two
-        stop += 1
-    return stop
+@helper
+def _block_rows(positions: Ints, slots: Ints, page_table: Ints, table_stride: int, max_rows: int, window: int) -> int:
+    """Returns how many rows make the next block. It ends early so that the next request's samples are not cut."""
+    for row in range(_MIN_BLOCK_ROWS, max_rows):
+        index = _oldest_visible(max(positions[0], positions[row]), window) // PAGE_TOKENS  # earlier entries are stale
+        if page_table[slots[row] * table_stride + index] != page_table[slots[0] * table_stride + index]:
+            return row
+    return max_rows
 
 
 @inlined
@@ -407,14 +409,14 @@ def attend(
     num_merged = 1 if is_large else CHUNKS_PER_THREAD
     if chunk % num_merged:
         return
-    pair = _chunk_start(positions, num_rows, num_kv_heads, chunk, num_chunks)
-    stop_pair = _chunk_start(positions, num_rows, num_kv_heads, chunk + num_merged, num_chunks)
+    pair = _chunk_start(positions, num_rows, num_kv_heads, window, chunk, num_chunks)
+    stop_pair = _chunk_start(positions, num_rows, num_kv_heads, window, chunk + num_merged, num_chunks)
     while pair < stop_pair:
         kv_head, first = divmod(pair, num_rows)
-        limit = min(num_rows, first + max_block_rows, first + stop_pair - pair)
-        block_rows = _block_stop(slots, page_table, table_stride, first, limit) - first
-        pair += block_rows
+        max_rows = min(num_rows - first, max_block_rows, stop_pair - pair)
         block_positions = positions + first
+        block_rows = _block_rows(block_positions, slots + first, page_table, table_stride, max_rows, window)
+        pair += block_rows
         num_runs = _list_runs(block_positions, slots + first, page_table, table_stride, block_rows, window, runs)
 
         for row in range(block_rows):
