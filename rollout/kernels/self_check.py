@@ -82,7 +82,7 @@ class _Trial:
         if routing:
             yield from self._moe_results(routing, for_gpu)
         for spec, norms in zip(specs, qk_norms, strict=True):
-            yield from self._attention_results(spec, norms, for_gpu)
+            yield from self._attention_results(_for_random_inputs(spec), norms, for_gpu)
         yield from self._sampling_results(vocab_size)
 
     def _dense_results(self, table: Weight, norm: Weight, for_gpu: bool) -> Results:
@@ -225,6 +225,12 @@ class _Trial:
         packed = torch.zeros(2, packed_words(vocab_size), dtype=torch.int32, device=device)
         self._ops.pack_masks(logits, torch.tensor([2, 0], device=device), packed)
         yield "pack_masks", packed.view(torch.uint8)
+
+
+def _for_random_inputs(spec: AttentionSpec) -> AttentionSpec:
+    """Keeps the scores small, or rounding alone would fail Gemma 4's scale of 1, and makes any cap matter to them."""
+    scale = spec.softmax_scale and min(spec.softmax_scale, spec.head_dim**-0.5)
+    return replace(spec, softmax_scale=scale, softcap=min(spec.softcap, 0.5))
 
 
 def first_wrong_kernel(
