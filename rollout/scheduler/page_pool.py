@@ -6,7 +6,9 @@ from collections.abc import Hashable, Iterable
 
 # Stands for all that precedes a page: a number that the pool gave out, or `(cache_salt,)` before the first page.
 PrefixId = int | tuple[Hashable]
-PageKey = tuple[PrefixId, bytes]  # what precedes a page, and the tokens at its start
+# What precedes a page, and the tokens at its start. A window's page has the prefix that it ends instead, and the number
+# of its cache group. So does a recurrent state, with the number 0.
+PageKey = tuple[PrefixId, bytes | int]
 # A page, and the id of the whole prefix up to the end of its key's tokens, which is never used again. The index holds
 # only plain tuples, which the garbage collector need not walk.
 CachedPage = tuple[int, int]
@@ -18,17 +20,17 @@ def _difference(pages: range, others: range) -> list[int]:
 
 
 class PagePool:
-    """Owns the page numbers of the KV cache. Only the `KVCacheManager` calls it.
+    """Owns the page numbers of the KV cache, or the numbers of the recurrent states. Only their manager calls it.
 
     A page is in use (it has references), idle (it has none, but the index still finds it) or empty. Idle pages are
     evicted only when no empty one is left. Keys hold the tokens themselves, so two prefixes can never collide.
     Only `usable` pages are given out. On a GPU the others are lent to a sync, or have no memory yet.
     """
 
-    def __init__(self, num_pages: int) -> None:
-        self.usable = range(num_pages)
-        self._ref_counts = [0] * num_pages
-        self._empty = list(reversed(range(num_pages)))  # a stack, so memory that was touched is used again first
+    def __init__(self, num_pages: int, first: int = 0) -> None:
+        self.usable = range(first, first + num_pages)
+        self._ref_counts = [0] * self.usable.stop
+        self._empty = list(reversed(self.usable))  # a stack, so memory that was touched is used again first
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._index: dict[PageKey, CachedPage] = {}
         self._keys_by_page: dict[int, tuple[PageKey, ...]] = {}
@@ -61,8 +63,8 @@ class PagePool:
                 del self._idle[page]
             ref_counts[page] += 1
 
-    def release(self, pages: Iterable[int]) -> None:
-        """Drops a reference to each of these pages."""
+    def release(self, pages: Iterable[int], evict_first: bool = False) -> None:
+        """Drops a reference to each of these pages. Those that become idle are evicted last, or else first."""
         ref_counts = self._ref_counts
         for page in pages:
             ref_counts[page] -= 1
@@ -70,8 +72,19 @@ class PagePool:
                 continue
             if page in self._keys_by_page:
                 self._idle[page] = None
+                if evict_first:
+                    self._idle.move_to_end(page, last=False)
             else:
                 self._empty.append(page)
+
+    def evict_first(self, key: PageKey) -> None:
+        """Makes the page with this key the next to be evicted, if there is one and it is idle."""
+        page, _ = self._index.get(key, (None, None))
+        if page in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def get(self, key: PageKey) -> CachedPage | None:
+        return self._index.get(key)
 
     def find(self, prefix_id: PrefixId, contents: Iterable[bytes]) -> tuple[list[int], PrefixId]:
         """Returns the pages that follow a prefix with these contents, up to the first miss, and the id of them all."""
@@ -85,13 +98,17 @@ class PagePool:
         return pages, prefix_id
 
     def publish(self, key: PageKey, page: int) -> int:
-        """Indexes a page in use, unless another has the same contents. Returns the id of the longer prefix."""
+        """Indexes a page in use, unless another in use has the same contents. Returns the id of the longer prefix."""
         cached = self._index.get(key)
         if cached is None:
-            cached = (page, next(self._prefix_ids))
-            self._index[key] = cached
-            self._keys_by_page[page] = (*self._keys_by_page.get(page, ()), key)
-        _, prefix_id = cached
+            prefix_id = next(self._prefix_ids)
+        else:
+            other, prefix_id = cached
+            if self._ref_counts[other]:
+                return prefix_id
+            self._take_key(other, key)  # or its eviction would cut off all that follows this page
+        self._index[key] = (page, prefix_id)
+        self._keys_by_page[page] = (*self._keys_by_page.get(page, ()), key)
         return prefix_id
 
     def clear_index(self) -> None:
@@ -125,6 +142,14 @@ class PagePool:
                 _, prefix_id = self._index[key]
                 self._index[key] = (target, prefix_id)
         return target
+
+    def _take_key(self, page: int, key: PageKey) -> None:
+        """Takes one of its keys from an idle page, which is empty if that was the last."""
+        if keys := tuple(each for each in self._keys_by_page.pop(page) if each != key):
+            self._keys_by_page[page] = keys
+        else:
+            del self._idle[page]
+            self._empty.append(page)
 
     def _evict(self, page: int) -> None:
         del self._idle[page]

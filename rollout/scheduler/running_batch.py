@@ -45,14 +45,14 @@ class RunningBatch:
     def has_free_slot(self) -> bool:
         return bool(self._free_slots)
 
-    def add(self, sequence: Sequence) -> None:
-        """Gives a slot to a sequence that has its pages. It starts as prefilling, behind its shared pages."""
+    def add(self, sequence: Sequence, num_cached_tokens: int) -> None:
+        """Gives a slot to a sequence that has its pages. It starts as prefilling, behind its cached tokens."""
         slot = self._free_slots.pop()
         sequence.slot = slot
         self.by_id[sequence.id] = sequence
         self.prefilling.append(sequence)
         self._sequences[slot] = sequence
-        self._num_computed_tokens[slot] = sequence.page_table.num_published_tokens
+        self._num_computed_tokens[slot] = num_cached_tokens
         self._max_computed_tokens[slot] = sequence.stop_length - 1  # its last token leads to no other
 
     def remove(self, sequence: Sequence) -> None:

@@ -15,11 +15,13 @@ from rollout.protocol.outputs import FinishReason, SampleDelta
 from rollout.protocol.step import DRAW, StepOutput, StepPlan
 from rollout.protocol.worker import Outputs, Request
 from rollout.scheduler.config import SchedulerConfig as SchedulerConfig
-from rollout.scheduler.kv_cache_manager import KVCacheManager
+from rollout.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
 from rollout.scheduler.sequence import NO_SLOT, Sequence
+from rollout.scheduler.sliding_window_manager import SlidingWindowManager
 from rollout.scheduler.speculation import Drafter
+from rollout.scheduler.state_manager import StateManager
 from rollout.scheduler.step_builder import StepBuilder
 from rollout.utils.length_predictor import LengthPredictor, prompt_hash_of
 
@@ -49,15 +51,18 @@ class Scheduler:
     def __init__(self, limits: SchedulerConfig, drafter: Drafter | None = None) -> None:
         self.limits = limits
         self.counters = Counters()
-        self._drafter = drafter
+        self._drafter = drafter if limits.saves_within_runs or not limits.states else None
         self._length_predictor = LengthPredictor()
-        self._kv_cache = KVCacheManager(limits.pages, limits.page_tokens)
+        self._windows = SlidingWindowManager(limits) if limits.windows else None
+        self._kv_cache = self._windows or KVCacheManager(limits.pages, limits.page_tokens)
+        self._states = StateManager(limits, self._kv_cache) if limits.states else None
         self._running = RunningBatch(limits.max_running)
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._pending: deque[StepBuilder] = deque()  # planned and not yet accepted, oldest first
         self._admit_below: int | None = None  # sequences with this id or higher stay in the queue
-        self._out_of_pages = False  # the last plan left a sequence in the queue for want of pages
-        self._blocked: tuple[Sequence, int] | None = None  # the last that was, and the free pages that it needs
+        self._out_of_pages = False  # the last plan left a sequence in the queue for want of pages or states
+        self._blocked: tuple[Sequence, int, int] | None = None  # the last that was, and how many of each it needs
+        self._prefilled: list[Sequence] = []  # by the last plan
         self._weight_version = 0  # of the last step that was accepted
 
     # What the engine core asks.
@@ -144,25 +149,29 @@ class Scheduler:
         self._admit_below = None
 
     def reset_prefix_cache(self) -> None:
-        """Empties the prefix cache. Running sequences keep their KV, but no longer share it."""
+        """Empties the prefix cache. Running sequences keep their KV and states, but no longer share them."""
         self._kv_cache.reset_prefix_cache()
+        if self._states:
+            self._states.reset_prefix_cache()
 
     def drop_kv(self) -> None:
-        """Drops all KV. Running sequences go back to the head of the queue, to compute theirs again."""
+        """Drops all KV and states. Running sequences go back to the head of the queue, to compute theirs again."""
         assert not self._pending
         for sequence in reversed(list(self._running.by_id.values())):
             self._requeue(sequence)
-        self._kv_cache.reset_prefix_cache()
+        self.reset_prefix_cache()
         self._out_of_pages = False
 
     def use_pages(self, usable: range) -> StepPlan:
         """Keeps all KV within these pages from now on, preempting the newest sequences if it does not fit.
 
-        Returns a step without rows that moves the other pages in use. The caller runs it, and does not `accept` it.
+        The states follow: they grow with the pages, and their first ones are lent along with the first pages.
+        Returns a step without rows that moves the others in use. The caller runs it, and does not `accept` it.
         """
         assert not self._pending
         while self._kv_cache.num_used_pages > len(usable):
             self._preempt_newest()
+        state_moves = self._use_states(self._states, usable) if self._states else {}
         moves = self._kv_cache.use_pages(usable)
         self._blocked = None
         step = StepBuilder(self.limits.max_running)
@@ -170,7 +179,14 @@ class Scheduler:
             self._running.sort_rows()
             for sequence in self._running.by_id.values():
                 step.add_page_table(sequence)
-        return step.finish(list(moves.items()))
+        step.plan.state_copies = list(state_moves.items())
+        return step.finish([], list(moves.items()))
+
+    def _use_states(self, states: StateManager, pages: range) -> dict[int, int]:
+        usable = range(self.limits.staging_states if pages.start else 0, self.limits.states_at(pages.stop))
+        while states.num_used_states > len(usable):
+            self._preempt_newest()
+        return states.use_states(usable)
 
     # Planning a step.
 
@@ -183,23 +199,46 @@ class Scheduler:
         step = StepBuilder(self.limits.max_running)
         self._out_of_pages = False
 
+        if self._windows:
+            self._slide_prefill_windows(step, self._windows)
         rows = self._running.decode_rows()
         self._turn_pages(step, rows)
         if self._out_of_pages:  # some were preempted
             rows = self._running.decode_rows()
         step.add_decode_rows(rows, previous)  # a step always has room for these
         self._running.advance_decodes(rows)
+        if self._states:
+            self._states.add_decode_rows(rows.slots)
         if self._running.prefilling or self._next_in_queue():
             self._schedule_prefills(step)
         elif self._drafter and (drafts := self._drafter.propose(rows.sequences, step.plan.tokens)):
             self._schedule_drafts(step, rows, drafts)
         self.counters.computed_tokens += step.num_decodes
-        plan = step.finish(self._kv_cache.take_page_copies())
+        plan = step.finish(*self._kv_cache.take_page_copies())
+        if self._states:
+            self._states.finish(plan)
+        self._prefilled = step.prefilled
 
         if not step.num_rows and not len(plan.new_pages):
             return None
         self._pending.append(step)
         return plan
+
+    def _slide_prefill_windows(self, step: StepBuilder, windows: SlidingWindowManager) -> None:
+        """Trades the window pages that prefills have left behind for those of their next chunks."""
+        for sequence in dict.fromkeys([*self._prefilled, *self._running.prefilling]):
+            if sequence.slot == NO_SLOT:
+                continue
+            table = sequence.page_table
+            position = self._running.num_computed_tokens(sequence)
+            windows.slide(table, position, sequence.prompt_length)
+            num_pages = windows.num_pages_to_extend(table, position)
+            while sequence.slot != NO_SLOT and num_pages > windows.num_free_pages:
+                self._preempt_newest()
+                self._out_of_pages = True
+            if sequence.slot != NO_SLOT and num_pages:
+                windows.extend(table, position)
+                step.add_window_tables(sequence)
 
     def _turn_pages(self, step: StepBuilder, rows: DecodeRows) -> None:
         """Publishes the page that a sequence has just filled and gives it another, preempting the newest if need be."""
@@ -208,28 +247,43 @@ class Scheduler:
             if sequence.slot == NO_SLOT:
                 continue
             position = int(rows.positions[row])
-            self._publish(sequence, position, position)
+            self._leave_page(sequence, position)
             if position < sequence.page_table.capacity:
                 continue
-            while sequence.slot != NO_SLOT and not self._kv_cache.num_free_pages:
+            while sequence.slot != NO_SLOT and not self._kv_cache.can_append_page():
                 self._preempt_newest()
                 self._out_of_pages = True
             if sequence.slot != NO_SLOT:
                 self._kv_cache.append_page(sequence.page_table)
                 step.add_last_page(sequence)
 
+    def _leave_page(self, sequence: Sequence, position: int) -> None:
+        """Publishes what a sequence has decoded up to the start of a page, and lets go of what it no longer needs."""
+        table = sequence.page_table
+        self._kv_cache.publish(table, sequence.tokens, sequence.prompt_length, position, position)
+        # The frontend finds a stop string a few steps late, so the next turn may go on from the page before.
+        if self._windows:
+            margin = self.limits.page_tokens if sequence.params.stop else 0
+            self._windows.slide(table, position - margin, sequence.prompt_length)
+        if self._states and sequence.params.stop:
+            self._states.checkpoint(sequence, position)
+
     def _schedule_drafts(self, step: StepBuilder, rows: DecodeRows, drafts: list[list[int]]) -> None:
-        """Adds the draft tokens that there are pages for. They count as computed only once they are accepted."""
+        """Adds the draft tokens that there is memory for. They count as computed only once they are accepted."""
+        if self._states:
+            self._states.trim_drafts(drafts)
         for sequence, position, draft in zip(rows.sequences, rows.positions.tolist(), drafts, strict=True):
             table = sequence.page_table
             start = position + 1
             # Drafts leave a free page for each running sequence, so that they cause no preemption.
-            while start + len(draft) > table.capacity and self._kv_cache.num_free_pages > len(self._running):
+            while start + len(draft) > table.capacity and self._kv_cache.can_append_page(len(self._running)):
                 self._kv_cache.append_page(table)
                 step.add_last_page(sequence)
             del draft[table.capacity - start :]
             self.counters.drafted_tokens += len(draft)
         step.add_draft_rows(drafts)
+        if self._states:
+            self._states.add_draft_rows(rows.slots, drafts)
 
     def _schedule_prefills(self, step: StepBuilder) -> None:
         """Goes on with unfinished prefills, and then admits sequences from the queue.
@@ -267,63 +321,78 @@ class Scheduler:
             free_outputs = math.ceil(free_outputs / 2)
 
         start = self._running.num_computed_tokens(sequence)
-        stop = min(len(tokens), start + free_rows)
+        max_stop = self._states.max_chunk_stop(sequence) if self._states else len(tokens)
+        stop = min(max_stop, start + free_rows)
         forced: list[int] = []
         if sequence.scores_prompt:
             stop = min(stop, start + free_outputs)
             forced = tokens[start + 1 : stop + 1].tolist()  # each row scores the token after it
         elif free_outputs == 0:
             stop = min(stop, len(tokens) - 1)
-        is_complete = stop == len(tokens)
-        if is_complete:
+        if stop == len(tokens):
             forced.append(DRAW)
 
         step.add_prefill_rows(sequence, start, stop, forced)
+        if self._states:
+            self._states.add_prefill_rows(sequence, start, stop)
         self._publish(sequence, start, stop)
         self._running.advance_prefill(sequence, stop)
         self.counters.computed_tokens += stop - start
-        return is_complete
+        return stop == max_stop >= len(tokens) - 1  # a last token that is left over joins the next step's decodes
 
     def _admit(self, step: StepBuilder, sequence: Sequence) -> bool:
         """Starts a waiting sequence if there is room. Returns whether another may follow it in this step."""
         if not self._running.has_free_slot:
             return False
         limits = self.limits
-        headroom = min(len(self._running), limits.pages // 16)  # or it would soon be preempted
+        headroom = min(len(self._running) * limits.num_groups, limits.pages // 16)  # or it would soon be preempted
         if self._is_still_blocked(sequence, headroom):
             self._out_of_pages = True
             return False
         length = len(sequence.tokens)
-        cache_salt = limits.cache_salt(length, sequence.max_length) if limits.cache_salt else None
-        # A token whose logits are needed has to be computed, even if its KV is cached.
-        num_reusable_tokens = 0 if sequence.scores_prompt else length - 1
-        match = self._kv_cache.match_prefix(sequence.tokens, num_reusable_tokens, cache_salt)
-        page_table = self._kv_cache.allocate(match, length, headroom)
+        match = self._match_prefix(sequence)
+        if not match.is_ready and match.num_tokens < sequence.prompt_length - 1:
+            return False  # its siblings would not find the rest of its prompt, so it starts when its state is there
+        num_states = self._states.num_states_needed(sequence, match) if self._states else 0
+        page_table = None if self._lacks_states(num_states) else self._kv_cache.allocate(match, length, headroom)
         if page_table is None:
-            self._blocked = (sequence, self._kv_cache.num_pages_needed(match, length))
+            self._blocked = (sequence, self._kv_cache.num_pages_needed(match, length), num_states)
             self._out_of_pages = True
             return False
 
         self._blocked = None
         del self._waiting[sequence.id]
         sequence.start(page_table, limits.restart_length)
-        self._running.add(sequence)
+        self._running.add(sequence, match.num_tokens)
         step.add_new_sequence(sequence)
-        if match.partial_page is not None:
-            # This very step may fill the forked page, so the copy follows it and the sequence joins the next step.
-            self._running.advance_prefill(sequence, num_reusable_tokens)
+        if self._states:
+            has_pages_to_share = match.num_tokens + limits.page_tokens < sequence.prompt_length
+            self._states.start(sequence, match, self._next_other_prompt(sequence) if has_pages_to_share else None)
+        if not match.is_ready:  # it joins the next step
+            self._running.advance_prefill(sequence, match.num_tokens)
             return True
         return self._schedule_prefill_chunk(step, sequence)
 
-    def _is_still_blocked(self, sequence: Sequence, headroom: int) -> bool:
-        """Returns whether a sequence still lacks the pages that it lacked, which saves looking its prefix up again.
+    def _match_prefix(self, sequence: Sequence) -> PrefixMatch:
+        length = len(sequence.tokens)
+        cache_salt = self.limits.cache_salt(length, sequence.max_length) if self.limits.cache_salt else None
+        # A token whose logits are needed has to be computed, even if its KV is cached.
+        num_reusable_tokens = 0 if sequence.scores_prompt else length - 1
+        return (self._states or self._kv_cache).match_prefix(sequence.tokens, num_reusable_tokens, cache_salt)
 
-        Every admission clears the record. It may come to need fewer in other ways, and then starts a little late.
+    def _lacks_states(self, count: int) -> bool:
+        return self._states is not None and count > self._states.num_free_states
+
+    def _is_still_blocked(self, sequence: Sequence, headroom: int) -> bool:
+        """Returns whether a sequence still lacks the memory that it lacked, which saves looking its prefix up again.
+
+        Every admission clears the record. It may come to need less in other ways, and then starts a little late.
         """
         if self._blocked is None:
             return False
-        blocked, num_pages_needed = self._blocked
-        return sequence is blocked and num_pages_needed + headroom > self._kv_cache.num_free_pages
+        blocked, num_pages, num_states = self._blocked
+        lacks_pages = num_pages + headroom > self._kv_cache.num_free_pages
+        return sequence is blocked and (lacks_pages or self._lacks_states(num_states))
 
     def _may_admit(self, sequence: Sequence) -> bool:
         return self._admit_below is None or sequence.id < self._admit_below
@@ -344,6 +413,11 @@ class Scheduler:
                 return sequence
         return None
 
+    def _next_other_prompt(self, sequence: Sequence) -> "array[int] | None":
+        """Returns the tokens of the first waiting sequence whose prompt is not this one's."""
+        waiting = itertools.islice(self._waiting.values(), _LOOKAHEAD)
+        return next((other.tokens for other in waiting if other.prompt_hash != sequence.prompt_hash), None)
+
     def _publish(self, sequence: Sequence, start: int, stop: int) -> None:
         self._kv_cache.publish(sequence.page_table, sequence.tokens, sequence.prompt_length, start, stop)
 
@@ -358,8 +432,8 @@ class Scheduler:
             self._weight_version = version
         processor = OutputProcessor(step, output, version)
         processor.run()
-        for sequence in processor.draft_owners:
-            self._running.advance_by_draft_token(sequence)
+        if step.verifies_drafts:
+            self._accept_drafts(processor.draft_owners)
         for sequence, error in processor.stopped.items():
             processor.report.deltas += self._finish_or_restart(sequence, error)
 
@@ -372,6 +446,18 @@ class Scheduler:
             if is_decode_step:
                 self._drafter.cost.note(step.num_rows, seconds)
         return step.plan, processor.report
+
+    def _accept_drafts(self, owners: list[Sequence]) -> None:
+        """Counts the row of each accepted draft token as computed. No later step has been planned."""
+        for sequence in owners:
+            position = self._running.num_computed_tokens(sequence)
+            if position % self.limits.page_tokens == 0:
+                self._leave_page(sequence, position)
+            self._running.advance_by_draft_token(sequence)
+            if self._states:
+                self._states.accept_draft_token(sequence.slot)
+        if self._states:
+            self._states.drop_draft_states()
 
     def _finish_or_restart(self, sequence: Sequence, error: str | None) -> list[SampleDelta]:
         """Takes a sequence that cannot go on out of the batch. Returns its delta, if one is due."""
@@ -386,8 +472,11 @@ class Scheduler:
         return [sequence.take_delta(self._weight_version)] if sequence.streamed else []
 
     def _stop_running(self, sequence: Sequence) -> None:
-        """Takes back a sequence's slot and pages. Its full pages stay in the prefix cache."""
-        num_stored_tokens = min(self._running.num_computed_tokens(sequence), len(sequence.tokens))
+        """Takes back a sequence's slot, pages and state. Its full pages and its state stay in the prefix cache."""
+        num_computed_tokens = self._running.num_computed_tokens(sequence)
+        if self._states:
+            self._states.free(sequence, num_computed_tokens)
+        num_stored_tokens = min(num_computed_tokens, len(sequence.tokens))
         self._publish(sequence, num_stored_tokens, num_stored_tokens)
         self._running.remove(sequence)
         self._kv_cache.free(sequence.page_table)

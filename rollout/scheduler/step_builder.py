@@ -19,11 +19,13 @@ class StepBuilder:
     def __init__(self, max_running: int) -> None:
         self.plan = StepPlan()  # complete after `finish`
         self.output_owners: list[Sequence] = []  # the sequence of each output
+        self.prefilled: list[Sequence] = []  # those that have a chunk of prefill
         self.num_rows = 0
         self.num_decodes = 0
         self.verifies_drafts = False
         # By slot: what stands for the token that this step draws, in the next step's rows. It is 0 if there is none.
         self.placeholders = np.zeros(max_running, np.int32)
+        self._max_running = max_running
 
         # What follows the decodes, until `finish` joins it:
         self._prefill_chunks: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # tokens, positions and slots
@@ -49,17 +51,23 @@ class StepBuilder:
 
     def add_page_table(self, sequence: Sequence) -> None:
         """Announces all of a sequence's pages."""
-        pages = sequence.page_table.pages
-        table = np.empty((len(pages), 3), np.int32)
-        table[:, 0] = sequence.slot
-        table[:, 1] = np.arange(len(pages))
-        table[:, 2] = pages
-        self._new_tables.append(table)
+        self._add_pages(sequence.slot, 0, sequence.page_table.pages)
+        self.add_window_tables(sequence)
+
+    def add_window_tables(self, sequence: Sequence) -> None:
+        """Announces the pages that a sequence has in the cache groups with a window."""
+        for group, window in enumerate(sequence.page_table.windows, 1):
+            self._add_pages(group * self._max_running + sequence.slot, window.first, window.pages)
 
     def add_last_page(self, sequence: Sequence) -> None:
-        """Announces the page that has just been appended to a sequence's table."""
+        """Announces the page that has just been appended to each of a sequence's tables."""
         pages = sequence.page_table.pages
-        self._appended_pages.append((sequence.slot, len(pages) - 1, pages[-1]))
+        index = len(pages) - 1
+        table = sequence.slot
+        self._appended_pages.append((table, index, pages[-1]))
+        for window in sequence.page_table.windows:
+            table += self._max_running
+            self._appended_pages.append((table, index, window.pages[-1]))
 
     def add_decode_rows(self, rows: DecodeRows, previous: "StepBuilder | None") -> None:
         """Adds a row and an output for each sequence. `previous` is the step before, if it is still pending."""
@@ -101,6 +109,7 @@ class StepBuilder:
         tokens = np.array(sequence.tokens[start:stop], np.int32)
         positions = np.arange(start, stop, dtype=np.int32)
         self._prefill_chunks.append((tokens, positions, np.full(stop - start, sequence.slot, np.int32)))
+        self.prefilled.append(sequence)
         self.num_rows += stop - start
         self._prefill_sources += range(self.num_rows - len(forced), self.num_rows)
         self._prefill_forced += forced
@@ -108,9 +117,10 @@ class StepBuilder:
         if forced[-1:] == [DRAW]:
             self.placeholders[sequence.slot] = -len(self.output_owners)
 
-    def finish(self, page_copies: list[tuple[int, int]]) -> StepPlan:
+    def finish(self, early_page_copies: list[tuple[int, int]], page_copies: list[tuple[int, int]]) -> StepPlan:
         """Completes the plan and returns it."""
         plan = self.plan
+        plan.early_page_copies = early_page_copies
         plan.page_copies = page_copies
         plan.forced = np.full(len(self.output_owners), DRAW, np.int32)
         if self._prefill_chunks:
@@ -122,3 +132,10 @@ class StepBuilder:
             appended_pages = np.array(self._appended_pages, np.int32).reshape(-1, 3)
             plan.new_pages = np.concatenate([appended_pages, *self._new_tables])
         return plan
+
+    def _add_pages(self, table: int, first_index: int, pages: list[int]) -> None:
+        entries = np.empty((len(pages), 3), np.int32)
+        entries[:, 0] = table
+        entries[:, 1] = np.arange(first_index, first_index + len(pages))
+        entries[:, 2] = pages
+        self._new_tables.append(entries)

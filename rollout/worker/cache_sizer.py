@@ -28,8 +28,8 @@ class CacheSizer:
 
     @property
     def num_tokens(self) -> int:
-        """The size of the cache, with the pages that are lent."""
-        return (self._num_pages - 1) * self._limits.page_tokens
+        """The size of the cache, with the pages that are lent, in tokens that every layer keeps."""
+        return (self._num_pages // self._limits.pages_per_position - 1) * self._limits.page_tokens
 
     @property
     def can_stage(self) -> bool:
@@ -77,6 +77,6 @@ class CacheSizer:
 
     def _tell_scheduler(self) -> None:
         step = self._scheduler.use_pages(range(self._num_lent_pages, self._num_pages))
-        if step.page_copies:
+        if step.page_copies or step.state_copies:
             self._executor.launch(step)
             self._executor.collect()

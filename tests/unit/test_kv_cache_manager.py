@@ -26,8 +26,8 @@ def test_an_equal_prompt_shares_the_full_pages_and_forks_the_partial_one():
     second = prefill(manager)
     assert second.pages[:2] == first.pages[:2]
     assert second.pages[2] not in first.pages
-    assert manager.take_page_copies() == [(first.pages[2], second.pages[2])]
-    assert manager.take_page_copies() == []
+    assert manager.take_page_copies() == ([], [(first.pages[2], second.pages[2])])
+    assert manager.take_page_copies() == ([], [])
     assert manager.num_used_tokens == 4 * PAGE
     assert manager.num_unshared_tokens == 6 * PAGE
 
@@ -75,7 +75,7 @@ def test_an_allocation_counts_revived_pages_and_headroom_and_fails_without_a_tra
     manager.free(prefill(manager))
     assert manager.allocate(match(manager), len(PROMPT), headroom=1) is None
     assert manager.num_free_pages == 4
-    assert manager.take_page_copies() == []
+    assert manager.take_page_copies() == ([], [])
     assert manager.allocate(match(manager), len(PROMPT)) is not None
 
 

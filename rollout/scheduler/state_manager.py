@@ -1,0 +1,274 @@
+"""Gives each sequence its recurrent state, and saves states for other sequences to resume from.
+
+KV can be used up to any cached page, but a state holds one exact prefix. So states are saved where a later sequence is
+likely to go on:
+
+- before a prompt's last token, for its other samples;
+- where a sample ends, for the next turn;
+- a little before a prompt's end, for the next turn under a chat template that rewrites the answer;
+- where a prompt parts from another, such as at the end of a system prompt;
+- at the last two page boundaries of a sample with stop strings, since the frontend finds those a few steps late.
+
+A saved state is indexed by the id that the KV cache manager has for its prefix, and is never written again. A sequence
+resumes by reading it while storing to a state of its own, so nothing is copied.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Hashable
+
+import numpy as np
+
+from rollout.protocol.step import NO_STATE, StepPlan
+from rollout.scheduler.config import SchedulerConfig
+from rollout.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
+from rollout.scheduler.page_pool import PagePool, PrefixId
+from rollout.scheduler.sequence import Sequence
+
+_TEMPLATE_TOKENS = 8  # at most this many, such as an opened <think>, end a prompt and are missing from the next turn's
+_CHECKPOINTS = 2  # a stop string may end just before the latest
+
+
+def _common_length(first: "array[int]", second: "array[int]") -> int:
+    length = min(len(first), len(second))
+    differs = np.array(first[:length]) != np.array(second[:length])
+    return int(differs.argmax()) if differs.any() else length
+
+
+class StateManager:
+    """Owns the numbers of the recurrent states, and their part of the step that is being planned.
+
+    It runs in the engine core's thread. A running sequence holds a reference to its own state, and one to its source if
+    that is another. Only an admission has to find free states, so a sequence that runs never waits for one.
+    """
+
+    def __init__(self, limits: SchedulerConfig, kv_cache: KVCacheManager) -> None:
+        self._limits = limits
+        self._kv_cache = kv_cache
+        self._pool = PagePool(limits.states)
+        # How many tokens the saved states reach beyond a full page, by that page's prefix id and by state. An entry
+        # stays until its state is given out again, so it is only a hint of where to look.
+        self._tail_lengths: dict[PrefixId, dict[int, int]] = {}
+        self._page_id_by_state: dict[int, PrefixId] = {}
+
+        # By slot:
+        self._own = np.full(limits.max_running, NO_STATE, np.int32)
+        self._sources = np.full(limits.max_running, NO_STATE, np.int32)  # as the planned steps leave the sequence
+        self._save_points: dict[int, list[int]] = {}  # the lengths at which its prefill still has to save, ascending
+        self._checkpoints: dict[int, list[PrefixId]] = {}  # oldest first
+        self._draft_states: dict[int, deque[int]] = {}  # those after each of its draft tokens that is not accepted yet
+
+        # Of the step that is being planned:
+        self._row_sources: list[np.ndarray] = []
+        self._row_targets: list[np.ndarray] = []
+        self._held: list[int] = []  # it reads or saves these, so none may be given out as another run's target
+        self._unfinished_prefixes: set[PrefixId] = set()  # it computes the ends of these
+
+    @property
+    def num_free_states(self) -> int:
+        """The number of states that no sequence uses. Some may hold saved ones."""
+        return self._pool.num_free_pages
+
+    @property
+    def num_used_states(self) -> int:
+        return len(self._pool.usable) - self.num_free_states
+
+    # Admission.
+
+    def match_prefix(self, tokens: "array[int]", max_tokens: int, cache_salt: Hashable) -> PrefixMatch:
+        """Returns the longest prefix of `tokens[:max_tokens]` that has a saved state and its KV. It changes nothing."""
+        kv_cache = self._kv_cache
+        prefix = kv_cache.find_prefix(tokens, max_tokens, cache_salt)
+        num_shared_tokens = len(prefix.pages) * self._limits.page_tokens
+        for index in reversed(range(len(prefix.ids))):
+            if prefix.ids[index] not in self._tail_lengths:
+                continue
+            for tail_length in sorted(set(self._tail_lengths[prefix.ids[index]].values()), reverse=True):
+                length = index * self._limits.page_tokens + tail_length
+                match = kv_cache.match_exactly(prefix, tokens, length) if length <= max_tokens else None
+                if match and (cached := self._pool.get((match.end_id, 0))):
+                    state, _ = cached
+                    is_ready = match.end_id not in self._unfinished_prefixes
+                    return match._replace(state=state, is_ready=is_ready, num_shared_tokens=num_shared_tokens)
+        empty = kv_cache.match_exactly(prefix, tokens, 0)
+        assert empty
+        return empty._replace(num_shared_tokens=num_shared_tokens)
+
+    def num_states_needed(self, sequence: Sequence, match: PrefixMatch) -> int:
+        """Returns how many free states an admission takes: its own, an idle source, and one to save for siblings."""
+        needed = 1 + self._pool.count_free([match.state])
+        if match.num_tokens < sequence.prompt_length - 1:
+            needed += 1
+        return needed
+
+    def start(self, sequence: Sequence, match: PrefixMatch, next_prompt: "array[int] | None") -> None:
+        """Gives a state to a sequence that has just got its slot. `next_prompt` is the first other one in the queue."""
+        if match.state != NO_STATE:
+            self._pool.retain([match.state])
+        self._sources[sequence.slot] = match.state
+        self._own[sequence.slot] = self._allocate()
+
+        fork_length = sequence.prompt_length - 1
+        page_tokens = self._limits.page_tokens
+        lengths = [match.num_shared_tokens]
+        if next_prompt:
+            lengths.append(_common_length(sequence.tokens, next_prompt))
+        if self._limits.saves_within_runs:  # otherwise it would cost every prompt a step
+            lengths.append(sequence.prompt_length - _TEMPLATE_TOKENS)
+        points = {fork_length, *(length // page_tokens * page_tokens for length in lengths)}
+        self._save_points[sequence.slot] = sorted(each for each in points if match.num_tokens < each <= fork_length)
+
+    # Planning a step.
+
+    def add_decode_rows(self, slots: np.ndarray) -> None:
+        """Adds the step's first rows, one for each of these slots."""
+        sources = self._sources[slots]
+        targets = self._own[slots]
+        self._held += sources[sources != targets].tolist()
+        self._sources[slots] = targets
+        self._row_sources = [sources]
+        self._row_targets = [targets]
+
+    def trim_drafts(self, drafts: list[list[int]]) -> None:
+        """Shortens the longest drafts until each token can have a state, and half of the free ones are left alone."""
+        for _ in range(sum(map(len, drafts)) - self.num_free_states // 2):
+            max(drafts, key=len).pop()
+
+    def add_draft_rows(self, slots: np.ndarray, drafts: list[list[int]]) -> None:
+        """Puts each decode's draft tokens behind its row. Each stores a state, since any may be the last accepted."""
+        targets = []
+        for slot, draft in zip(slots.tolist(), drafts, strict=True):
+            self._draft_states[slot] = deque(self._allocate() for _ in draft)
+            targets += [self._own[slot], *self._draft_states[slot]]
+        self._row_sources[0] = self._row_sources[0].repeat([1 + len(draft) for draft in drafts])
+        self._row_targets[0] = np.array(targets, np.int32)
+
+    def max_chunk_stop(self, sequence: Sequence) -> int:
+        """Returns how far a sequence's next chunk of prefill may go."""
+        points = self._save_points[sequence.slot]
+        return points[0] if points and not self._limits.saves_within_runs else len(sequence.tokens)
+
+    def add_prefill_rows(self, sequence: Sequence, start: int, stop: int) -> None:
+        """Adds rows for `sequence.tokens[start:stop]`, whose KV is not published yet, and saves states among them."""
+        if start == stop:
+            return
+        slot = sequence.slot
+        source = int(self._sources[slot])
+        own = int(self._own[slot])
+        if source != own:
+            self._held.append(source)
+        targets = np.full(stop - start, NO_STATE, np.int32)
+        targets[-1] = own
+
+        points = self._save_points[slot]
+        while points and points[0] <= stop:
+            length = points.pop(0)
+            prefix_id = self._kv_cache.publish_prefix(sequence.page_table, sequence.tokens, length)
+            if prefix_id is None:
+                continue
+            self._unfinished_prefixes.add(prefix_id)
+            if self.num_free_states > (1 if points else 0):  # the last point is for the siblings, and matters most
+                state = self._allocate()
+                self._publish(sequence, state, prefix_id, length)
+                targets[length - 1 - start] = state
+                if length < stop:  # or else the sequence keeps it as its source
+                    self._held.append(state)
+
+        self._sources[slot] = targets[-1]
+        self._row_sources.append(np.full(stop - start, source, np.int32))
+        self._row_targets.append(targets)
+
+    def finish(self, plan: StepPlan) -> None:
+        """Writes the states into a step that is fully planned."""
+        plan.state_sources = np.concatenate(self._row_sources)
+        plan.state_targets = np.concatenate(self._row_targets)
+        self._pool.release([state for state in self._held if state != NO_STATE])
+        self._held.clear()
+        self._unfinished_prefixes.clear()
+
+    # Between steps, or before a step has any rows.
+
+    def checkpoint(self, sequence: Sequence, length: int) -> None:
+        """Saves the state of a sequence that has just published a full page, in place of its oldest checkpoint."""
+        slot = sequence.slot
+        prefix_id = sequence.page_table.prefix_id
+        if prefix_id is None or self._sources[slot] != self._own[slot]:
+            return
+        # Checkpoints take about half of the free states at most, or they would evict all that are saved for turns.
+        allowed = min(_CHECKPOINTS, self.num_free_states // (2 * len(self._save_points)))
+        if not allowed:
+            return
+        checkpoints = self._checkpoints.setdefault(slot, [])
+        while len(checkpoints) >= allowed:
+            self._pool.evict_first((checkpoints.pop(0), 0))
+        checkpoints.append(prefix_id)
+        self._publish(sequence, int(self._own[slot]), prefix_id, length)
+        self._own[slot] = self._allocate()
+
+    def accept_draft_token(self, slot: int) -> None:
+        """Moves a sequence on to the state after its next draft token."""
+        self._release(slot)
+        self._own[slot] = self._draft_states[slot].popleft()
+        self._sources[slot] = self._own[slot]
+
+    def drop_draft_states(self) -> None:
+        """Releases the states after the rejected draft tokens, once their step has been accepted."""
+        for states in self._draft_states.values():
+            self._pool.release(states)
+        self._draft_states.clear()
+
+    def free(self, sequence: Sequence, num_computed_tokens: int) -> None:
+        """Releases a sequence's states, and saves the last for a later turn. It must still have its slot and pages."""
+        slot = sequence.slot
+        # The step that was planned ahead may have gone past the sequence's last token, if its logits were not finite.
+        if self._sources[slot] == self._own[slot] and num_computed_tokens <= len(sequence.tokens):
+            prefix_id = self._kv_cache.publish_prefix(sequence.page_table, sequence.tokens, num_computed_tokens)
+            if prefix_id is not None:
+                self._publish(sequence, int(self._own[slot]), prefix_id, num_computed_tokens)
+        self._release(slot)
+        del self._save_points[slot]
+        self._checkpoints.pop(slot, None)
+
+    def use_states(self, usable: range) -> dict[int, int]:
+        """Keeps to these states from now on, which must be at least `num_used_states`. Returns the moves to make."""
+        moves = self._pool.use_pages(usable)
+        for source, target in moves.items():
+            self._own[self._own == source] = target
+            self._sources[self._sources == source] = target
+            self._forget_tail(target)
+            if source in self._page_id_by_state:
+                page_id = self._page_id_by_state[source]
+                self._note_tail(target, page_id, self._tail_lengths[page_id][source])
+        return moves
+
+    def reset_prefix_cache(self) -> None:
+        """Drops the saved states. Running sequences keep theirs."""
+        self._pool.clear_index()
+
+    def _allocate(self) -> int:
+        state = self._pool.allocate()
+        self._forget_tail(state)
+        return state
+
+    def _release(self, slot: int) -> None:
+        self._pool.release({int(self._sources[slot]), int(self._own[slot])} - {NO_STATE})
+        self._sources[slot] = NO_STATE
+        self._own[slot] = NO_STATE
+
+    def _publish(self, sequence: Sequence, state: int, prefix_id: PrefixId, length: int) -> None:
+        """Indexes the state after a sequence's first `length` tokens, whose KV has just been published."""
+        page_id = sequence.page_table.prefix_id
+        assert page_id is not None
+        self._pool.publish((prefix_id, 0), state)
+        self._note_tail(state, page_id, length % self._limits.page_tokens)
+
+    def _note_tail(self, state: int, page_id: PrefixId, tail_length: int) -> None:
+        self._page_id_by_state[state] = page_id
+        self._tail_lengths.setdefault(page_id, {})[state] = tail_length
+
+    def _forget_tail(self, state: int) -> None:
+        page_id = self._page_id_by_state.pop(state, None)
+        if page_id is not None:
+            del self._tail_lengths[page_id][state]
+            if not self._tail_lengths[page_id]:
+                del self._tail_lengths[page_id]
