@@ -14,15 +14,14 @@ if "--rehearse" in sys.argv:
 
 import numpy as np
 import torch
+from graph_timing import graph_seconds
 from h100_clock import Constants
 
-from rollout.bench.roofline import best_seconds
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.cuda.attention_plan import MIN_SPLIT_LENGTH
 from rollout.kernels.cuda.ops import TritonOps
-from rollout.kernels.specs import AttentionSpec, Draw, Weight
+from rollout.kernels.specs import AttentionSpec, Draw, Norm, Weight
 
-_CALLS_PER_GRAPH = 20
 _TOLERANCE = 0.25  # of the model
 
 
@@ -45,16 +44,7 @@ class Probes:
         return TritonOps(self._device, self._dtype, deterministic=False)
 
     def _seconds(self, job):
-        """Times a job in a CUDA graph, as a step runs it."""
-        job()  # compiles it
-        if self._device.type == "cpu":
-            return best_seconds(job, repeats=1)
-        num_calls = self._size(_CALLS_PER_GRAPH, 1)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for _ in range(num_calls):
-                job()
-        return best_seconds(graph.replay, repeats=self._size(7, 1)) / num_calls
+        return graph_seconds(job, self._device)
 
     def memory_bytes_per_second(self):
         values = torch.ones(self._size(1 << 28, 1024), device=self._device)
@@ -75,7 +65,7 @@ class Probes:
 
         def launch_many():
             for _ in range(num_launches):
-                ops.add_rms_norm(one_row, residual, update, weight, 1e-6, out)
+                ops.rms_norm(one_row, residual, Norm(weight, 1e-6), out, update)
 
         return self._seconds(launch_many) / num_launches
 

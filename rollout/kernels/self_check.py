@@ -184,10 +184,13 @@ class _Trial:
                 ops.rotate_and_store(batch, spec, qkv, qk_norms, 1e-6, cos_sin, kv_cache)
             ops.attend(batch, spec, qkv, kv_cache, out, sinks)
 
+        # A window hides whole parts of a long context, so that is also run without one.
+        specs = [replace(spec, sliding_window=window) for window in sorted({0, spec.sliding_window})]
+
         def load(positions: list[int], slots: list[int]) -> None:
             host = HostBatch(np.array(positions, np.int32), np.array(slots, np.int32), page_table)
             batch.load(host)
-            ops.plan(batch, [spec], host)
+            ops.plan(batch, specs, host)
             qkv[: len(slots)] = self._random(len(slots), spec.qkv_width)
 
         recorded = ops.record(attention, batch, [spec])
@@ -205,8 +208,8 @@ class _Trial:
         batch.page_table.copy_(torch.from_numpy(page_table))
         for positions, slots in _LONG_STEPS:
             load(positions, slots)
-            for window in sorted({0, spec.sliding_window}):  # a window hides whole parts
-                ops.attend(batch, replace(spec, sliding_window=window), qkv, kv_cache, out, sinks)
+            for each in specs:
+                ops.attend(batch, each, qkv, kv_cache, out, sinks)
                 yield "attend", out[: len(slots)]
 
     def _sampling_results(self, vocab_size: int) -> Results:

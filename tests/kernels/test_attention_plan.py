@@ -1,6 +1,7 @@
 """The GPU's attention plan, which is made on the host and needs no Triton."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,20 +52,29 @@ def random_step(rng):
     return host
 
 
-def check_row(host, row, pieces, num_states, config):
+def check_row(host, row, pieces, num_states, is_merged, window, config):
     """Checks the items that hold a row, given in the order of their launches."""
     position = host.positions[row]
     in_order = sorted(pieces, key=lambda piece: piece[Item.START])
-    assert [piece[Item.START] for piece in in_order] == [0] + [piece[Item.STOP] for piece in in_order[:-1]]
+    first_visible = max(0, position + 1 - window)
+    covered = first_visible
+    for before, piece in zip([None, *in_order], in_order, strict=False):
+        assert piece[Item.START] <= covered and (before is None or before[Item.STOP] <= piece[Item.START])
+        covered = max(covered, piece[Item.STOP])
     assert in_order[-1][Item.STOP] > position
     for _, _, start, stop, slot, *_ in pieces:
         pages = slice(start // PAGE_TOKENS, min(stop - 1, position) // PAGE_TOKENS + 1)
         assert (host.page_table[slot, pages] == host.page_table[host.slots[row], pages]).all()
+        # The sequence whose table is read has given back no page that this row can see.
+        assert host.positions[host.slots == slot].min() <= position
 
     states = [piece[Item.STATE] for piece in pieces if not piece[Item.IS_FINAL]]
     assert set(states) == set(range(num_states))
-    assert [piece[Item.IS_FINAL] for piece in in_order] == [0] * (len(pieces) - 1) + [num_states < 2]
+    assert [piece[Item.IS_FINAL] for piece in in_order] == [0] * (len(pieces) - 1) + [not is_merged]
     if not config.fixed_split:
+        if not is_merged and num_states:  # its last item merges states, which an earlier launch must have left
+            assert [piece[Item.IS_NARROW] for piece in in_order] == [0] * num_states + [1]
+            assert in_order[-1][Item.STATE] == num_states
         assert len(states) == num_states
         return
     assert max(1, num_states) == position // config.fixed_split + 1
@@ -82,11 +92,12 @@ def test_every_row_covers_each_of_its_positions_once_within_the_buffers(seed, de
     rng = random.Random(seed)
     for _ in range(40):
         spec = rng.choice([QWEN3_8B, GQA_8, AttentionSpec(7, 1, 64), AttentionSpec(2, 2, 64), AttentionSpec(80, 1, 64)])
+        spec = replace(spec, sliding_window=rng.choice([0, 0, 5, 128, 1000]))
         config = config_for(spec, deterministic, num_sms=rng.choice([1, 8, H100_SMS]))
         config = config._replace(max_states=max_states_of_a_row(6000) + rng.choice([0, 100, 10**6]))
         host = random_step(rng)
         next_row = 0
-        for wide, narrow, first_states in plan_attention(host, config):
+        for wide, narrow, first_states, merged_rows in plan_attention(host, config):
             assert first_states[next_row] == 0 and first_states[-1] <= config.max_states
             assert len(wide) + len(narrow) <= config.max_states + 2 * len(host.slots)
             assert (wide[:, Item.NUM_ROWS] <= config.sharing.tile_rows).all() and not wide[:, Item.IS_NARROW].any()
@@ -98,7 +109,8 @@ def test_every_row_covers_each_of_its_positions_once_within_the_buffers(seed, de
                 for row in rows:
                     pieces[row].append(item)
             for row, its_pieces in pieces.items():
-                check_row(host, row, its_pieces, first_states[row + 1] - first_states[row], config)
+                num_states = first_states[row + 1] - first_states[row]
+                check_row(host, row, its_pieces, num_states, row in merged_rows, spec.sliding_window or 2**30, config)
             next_row = len(first_states) - 1
         assert next_row == len(host.slots)
 
@@ -119,13 +131,25 @@ def test_sixteen_siblings_read_their_prompt_once_behind_a_short_header(spec, det
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("num_rows", [1, 4, 17, 100])
 def test_few_rows_on_a_long_context_fill_the_gpu_with_even_splits(num_rows, deterministic):
-    ((wide, narrow, _),) = plan_attention(step_of([(32768, num_rows, 0)]), config_for(QWEN3_8B, deterministic))
+    ((wide, narrow, *_),) = plan_attention(step_of([(32768, num_rows, 0)]), config_for(QWEN3_8B, deterministic))
     for items in filter(len, (wide, narrow)):
         lengths = items[:, Item.STOP] - items[:, Item.START]
         assert len(items) * QWEN3_8B.num_kv_heads >= 0.9 * H100_SMS
         assert lengths.min() >= 0.75 * lengths.max()
 
 
+def test_a_decode_step_of_groups_leaves_nothing_to_the_last_launch():
+    host = step_of([(1500, 1, 1023 if index % 16 else 0) for index in range(256)])
+    ((wide, _, _, merged_rows),) = plan_attention(host, config_for(QWEN3_8B))
+    assert len(wide) and not len(merged_rows)
+
+
+def test_a_sliding_window_reads_only_the_pages_that_it_sees():
+    host = step_of([(9000, 1, 8192 if index % 16 else 0) for index in range(64)])
+    rounds = plan_attention(host, config_for(replace(QWEN3_8B, sliding_window=1024)))
+    assert positions_read(rounds) == 4 * (8192 - 7968) + 64 * (9000 - 8192)
+
+
 def test_a_long_prefill_is_neither_split_nor_merged():
-    ((wide, narrow, first_states),) = plan_attention(step_of([(8192, 8192, 0)]), config_for(QWEN3_8B))
+    ((wide, narrow, first_states, _),) = plan_attention(step_of([(8192, 8192, 0)]), config_for(QWEN3_8B))
     assert len(wide) == 8192 * 4 // 128 and not len(narrow) and not first_states.any()

@@ -21,13 +21,22 @@ from rollout.kernels.specs import AttentionSpec
 
 pytestmark = pytest.mark.triton
 MAX_ROWS = 64
+GPT_OSS_AND_GEMMA = {"has_sinks": True, "softcap": 2.0, "cache_group": 1}
 each_layer = pytest.mark.parametrize(
     ("spec", "dtype"),
     [
         pytest.param(AttentionSpec(3, 1, 16), torch.float32, id="GQA"),
-        pytest.param(AttentionSpec(2, 1, 16, sliding_window=300), torch.float32, id="window"),
+        pytest.param(AttentionSpec(2, 1, 16, sliding_window=300, **GPT_OSS_AND_GEMMA), torch.float32, id="window"),
         pytest.param(AttentionSpec(2, 1, 24, kv_lora_rank=16, softmax_scale=0.3), torch.float32, id="MLA"),
         pytest.param(AttentionSpec(16, 2, 128), torch.bfloat16, id="real GQA", marks=pytest.mark.cuda),
+        pytest.param(
+            AttentionSpec(16, 2, 64, sliding_window=128, **GPT_OSS_AND_GEMMA),
+            torch.bfloat16,
+            id="real window",
+            marks=pytest.mark.cuda,
+        ),
+        pytest.param(AttentionSpec(8, 2, 256), torch.bfloat16, id="heads of 256", marks=pytest.mark.cuda),
+        pytest.param(AttentionSpec(16, 2, 512), torch.bfloat16, id="heads of 512", marks=pytest.mark.cuda),
         pytest.param(
             AttentionSpec(16, 1, 576, kv_lora_rank=512), torch.bfloat16, id="real MLA", marks=pytest.mark.cuda
         ),
@@ -58,8 +67,11 @@ class Cache:
         self.queries = torch.randn(len(sequences), num_pages * PAGE_TOKENS, spec.qkv_width, generator=generator).to(
             dtype
         )
-        self.batch = Batch.empty(device, MAX_ROWS, *self.table.shape)
+        self.batch = Batch.empty(device, MAX_ROWS, *self.table.shape, num_groups=2)
         self.batch.page_table.copy_(torch.from_numpy(self.table))
+        self.sinks = (
+            (4 + torch.randn(spec.num_heads, generator=generator)).to(device, dtype) if spec.has_sinks else None
+        )
 
     def _cells(self, slot, length):
         positions = np.arange(length)
@@ -72,7 +84,13 @@ class Cache:
             seen = self.tokens[self._cells(slot, position + 1)][-spec.sliding_window :].double().transpose(0, 1)
             keys, values = (seen, seen[..., : spec.v_head_dim]) if spec.is_mla else seen.chunk(2)
             heads = self.queries[slot, position, : spec.num_heads * spec.head_dim].view(len(keys), -1, spec.head_dim)
-            outputs.append(((heads.double() @ keys.mT * spec.scale).softmax(-1) @ values).flatten())
+            scores = heads.double() @ keys.mT * spec.scale
+            if spec.softcap:
+                scores = spec.softcap * torch.tanh(scores / spec.softcap)
+            totals = scores.logsumexp(-1, keepdim=True)
+            if spec.has_sinks:
+                totals = totals.logaddexp(self.sinks.cpu().double().view_as(totals))
+            outputs.append(((scores - totals).exp() @ values).flatten())
         return torch.stack(outputs).float()
 
     def run(self, backend, rows, graph_rows=None):
@@ -80,12 +98,17 @@ class Cache:
         slots, positions = np.array(rows, np.int32).T.copy()
         host = HostBatch(positions, slots, self.table)
         self.batch.load(host)
+        window_table = self.table.copy()
+        for slot in np.unique(slots):  # pages behind the window have been given back
+            first_visible = max(0, positions[slots == slot].min() + 1 - self.spec.sliding_window)
+            window_table[slot, : first_visible // PAGE_TOKENS] = 2**20
+        self.batch.window_tables[0] = torch.from_numpy(window_table)
         in_graph = backend.plan(host, graph_rows)
         qkv = torch.zeros(MAX_ROWS, self.spec.qkv_width, dtype=self.dtype)
         qkv[: len(rows)] = self.queries[slots, positions]
         pages = self.tokens if self.spec.is_mla else self.tokens.unflatten(2, (2, -1)).transpose(1, 2)
         out = torch.zeros(MAX_ROWS, self.spec.output_width, dtype=self.dtype, device=self.device)
-        backend.run(self.spec, qkv.to(self.device), pages.flatten(1).contiguous().to(self.device), out)
+        backend.run(self.spec, qkv.to(self.device), pages.flatten(1).contiguous().to(self.device), out, self.sinks)
         assert out.isfinite().all()
         return out[: len(rows)].cpu().float(), in_graph
 
@@ -173,12 +196,12 @@ def test_the_self_check_of_a_gpu_sees_a_wrong_merge_of_few_states_and_of_many(de
         def __getitem__(self, grid):
             return lambda *operands, **sizes: self.run(partial(merge_states[grid], **sizes), *operands)
 
-        def run(self, merge, table, sums, norms, out, stride):
+        def run(self, merge, table, sinks, sums, norms, out, stride):
             damaged = torch.zeros_like(out)
             without_peaks = norms.clone()
             without_peaks[::2] = 0
-            merge(table, sums, without_peaks, damaged, stride)
-            merge(table, sums, norms, out, stride)
+            merge(table, sinks, sums, without_peaks, damaged, stride)
+            merge(table, sinks, sums, norms, out, stride)
             for section in (Section.ROWS_OF_FEW_STATES, Section.ROWS_OF_MANY_STATES):
                 if table[section + 1] > table[section]:
                     merges.append((section, float((damaged[0] - out[0]).abs().max() / out[0].abs().max())))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from triton import knobs
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, to_device, upload
 from rollout.kernels.cuda import attention_kernels
@@ -13,7 +14,6 @@ from rollout.kernels.cuda.attention_kernels import Section
 from rollout.kernels.cuda.attention_plan import Item, Round, max_states_of_a_row, plan_attention
 from rollout.kernels.cuda.attention_tiles import (
     WORKSPACE_BYTES,
-    Tile,
     Tiles,
     block_size,
     group_size,
@@ -25,7 +25,7 @@ from rollout.kernels.specs import AttentionSpec
 _NO_WINDOW = 2**30
 _FEW_STATES = 4  # a program of the merge takes this many states at a time, and as many heads as then fit
 _MERGED_VALUES = 4096  # that a program of the merge holds
-_MAX_MERGE_PROGRAMS_PER_SM = 16
+_MAX_MERGE_PROGRAMS_PER_SM = 4
 _USUAL_SHARED_SPANS = 2  # of a row: a system prompt and a task
 
 
@@ -38,21 +38,19 @@ class _Launches(NamedTuple):
     merged_rows: int
 
 
-def _table_of(planned: Round) -> tuple[np.ndarray, int]:
-    """Returns the table that the kernels read, and the number of rows that have states to merge."""
-    num_states = planned.first_states[1:] - planned.first_states[:-1]
-    has_many = num_states > 2 * _FEW_STATES
-    (few_rows,) = ((num_states > 1) & ~has_many).nonzero()
-    (many_rows,) = has_many.nonzero()
-    sections = (planned.wide.ravel(), planned.narrow.ravel(), few_rows, many_rows)
+def _table_of(planned: Round) -> np.ndarray:
+    """Returns the table that the kernels read."""
+    rows = planned.merged_rows
+    has_many = planned.first_states[rows + 1] - planned.first_states[rows] > 2 * _FEW_STATES
+    sections = (planned.wide.ravel(), planned.narrow.ravel(), rows[~has_many], rows[has_many])
     header = [len(Section) + 1 + len(planned.first_states)]
     for section in sections:
         header.append(header[-1] + len(section))
-    return np.concatenate((header, planned.first_states, *sections), dtype=np.int32), len(few_rows) + len(many_rows)
+    return np.concatenate((header, planned.first_states, *sections), dtype=np.int32)
 
 
 class TritonAttention:
-    """Plans and launches attention for layers with the heads of `spec`.
+    """Plans and launches attention for layers with the heads and the sliding window of `spec`.
 
     It owns the next step's plan. `workspace` holds softmax states, and only during a `run`, so others may use it in
     between. The model runner's thread runs it.
@@ -62,6 +60,7 @@ class TritonAttention:
         self._batch = batch
         self._num_sms = num_sms
         self._tiles = tiles
+        self._overlaps = tiles.overlaps and not knobs.runtime.interpret  # the interpreter runs no inline assembly
         self._config = plan_config(spec, tiles, num_sms, len(workspace))
         max_states = self._config.max_states
         states = workspace[: max_states * state_bytes(spec)].view(torch.float32)
@@ -86,14 +85,13 @@ class TritonAttention:
         """Plans the next step. A step of one round can run in the graph of `graph_rows`."""
         rounds = plan_attention(host, self._config)
         if graph_rows and len(rounds) == 1:
-            upload(self._graph_table, _table_of(rounds[0])[0])
+            upload(self._graph_table, _table_of(rounds[0]))
             self._launches = [self._graph_launches(graph_rows)]
             return True
         self._launches = []
         for planned in rounds:
-            table, merged_rows = _table_of(planned)
-            on_device = to_device(table, self._graph_table.device)
-            self._launches.append(_Launches(on_device, len(planned.wide), len(planned.narrow), merged_rows))
+            table = to_device(_table_of(planned), self._graph_table.device)
+            self._launches.append(_Launches(table, len(planned.wide), len(planned.narrow), len(planned.merged_rows)))
         return False
 
     def _graph_launches(self, graph_rows: int) -> _Launches:
@@ -106,43 +104,50 @@ class TritonAttention:
         num_waves = 4 if config.fixed_split else 1
         return _Launches(self._graph_table, wide_items, num_waves * config.narrow_items + graph_rows, graph_rows)
 
-    def run(self, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor) -> None:
+    def run(self, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         """Does what `Ops.attend` does, for the planned step."""
-        operands = (spec, qkv, kv_cache, out)
+        operands = (spec, qkv, kv_cache, out, sinks)
         for table, wide_items, narrow_items, merged_rows in self._launches:
             if wide_items:
-                self._attend(table, Section.WIDE_ITEMS, wide_items, self._tiles.wide, *operands)
+                self._attend(table, Section.WIDE_ITEMS, wide_items, False, *operands)
             if narrow_items:
-                self._attend(table, Section.NARROW_ITEMS, narrow_items, self._tiles.narrow, *operands)
+                starts_early = wide_items > 0 and not self._config.fixed_split
+                self._attend(table, Section.NARROW_ITEMS, narrow_items, starts_early, *operands)
             if merged_rows:
-                self._merge(table, merged_rows, spec, out)
+                self._merge(table, merged_rows, spec, out, sinks)
 
     def _attend(
         self,
         table: Tensor,
         section: Section,
         num_items: int,
-        tile: Tile,
+        starts_early: bool,
         spec: AttentionSpec,
         qkv: Tensor,
         kv_cache: Tensor,
         out: Tensor,
+        sinks: Tensor | None,
     ) -> None:
-        batch = self._batch
+        is_narrow = section == Section.NARROW_ITEMS
+        tile = self._tiles.narrow if is_narrow else self._tiles.wide
+        page_table = self._batch.page_table_of(spec)
         group = group_size(spec)
         num_groups = spec.num_heads // group
         rope_dim = spec.head_dim - spec.v_head_dim
         attention_kernels.attend[(num_items * num_groups,)](
             table,
             section.value,
-            batch.positions,
-            batch.page_table,
-            batch.page_table.stride(0),
+            int(starts_early),
+            self._batch.positions,
+            page_table,
+            page_table.stride(0),
             qkv,
             qkv.stride(0),
             kv_cache,
             spec.sliding_window or _NO_WINDOW,
             math.log2(math.e) * spec.scale,
+            spec.softcap / spec.scale if spec.softcap else None,
+            sinks,
             self._state_sums,
             self._state_norms,
             out,
@@ -157,17 +162,23 @@ class TritonAttention:
             BLOCK=tile.block,
             PAGE=PAGE_TOKENS,
             FIXED_SPLIT=self._config.fixed_split,
+            MERGES=is_narrow and not self._config.fixed_split,
+            OVERLAPS=self._overlaps,
+            VARIANT=tile.variant,
+            maxnreg=tile.max_registers,
+            launch_pdl=self._overlaps,
             # The compiler could fuse the copies of the loop that it makes for a pipeline differently.
             enable_fp_fusion=not self._tiles.deterministic,
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
         )
 
-    def _merge(self, table: Tensor, num_rows: int, spec: AttentionSpec, out: Tensor) -> None:
+    def _merge(self, table: Tensor, num_rows: int, spec: AttentionSpec, out: Tensor, sinks: Tensor | None) -> None:
         v_block = block_size(spec.v_head_dim)
         num_programs = min(num_rows * spec.num_heads, _MAX_MERGE_PROGRAMS_PER_SM * self._num_sms)
         attention_kernels.merge_states[(num_programs,)](
             table,
+            sinks,
             self._state_sums,
             self._state_norms,
             out,
@@ -177,4 +188,6 @@ class TritonAttention:
             V_BLOCK=v_block,
             FEW_HEADS=max(1, _MERGED_VALUES // (_FEW_STATES * v_block)),
             FEW_STATES=_FEW_STATES,
+            OVERLAPS=self._overlaps,
+            launch_pdl=self._overlaps,
         )

@@ -2,18 +2,24 @@
 
 A layer's cache is [num_pages, 2, PAGE_TOKENS, num_kv_heads, head_dim]. With MLA it is [num_pages, PAGE_TOKENS,
 kv_lora_rank + qk_rope_head_dim]: the value, then the rest of the key. MLA's query heads are taken in groups as if each
-group had a KV head. Positions past a sequence's end may hold any bits, so they are never loaded.
+group had a KV head. Positions past a sequence's end or behind its window may hold any bits, so they are never loaded.
 
 Both kernels read a round's plan from one int32 table: a header, `Round.first_states`, and then the `Section`s. A grid
 of any size does all of a section's work, so a CUDA graph can fix its grids before it knows the step.
+
+With OVERLAPS, a launch may start while the last one runs, and must call `gdc_wait` before it reads what that one wrote.
+The narrow launch then reads its rows' own positions while the wide one reads their shared prefixes.
 """
 
+import math
 from enum import IntEnum
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from rollout.kernels.cuda.attention_plan import Item
+from rollout.kernels.cuda.rowwise import _soft_capped
 
 
 class Section(IntEnum):
@@ -38,6 +44,7 @@ _STATE = tl.constexpr(Item.STATE.value)
 _IS_FINAL = tl.constexpr(Item.IS_FINAL.value)
 # Scores are in powers of two. The peak starts finite, so that a block that a row cannot see changes nothing.
 _LOWEST_PEAK = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -59,11 +66,20 @@ def _queries_of(
     return row, head, state, is_real
 
 
+@triton.jit
+def _with_sinks(total: tl.tensor, peak: tl.tensor, sinks: tl.tensor, head: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Returns what each query's sums are divided by. A sink is one more score, which has no value."""
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head, mask=mask, other=0.0).to(tl.float32) * _LOG2_E - tl.where(mask, peak, 0))
+    return tl.where(mask, total, 1.0)
+
+
 # The self-check has a narrower page table than a real step, and must run the same binary.
-@triton.jit(do_not_specialize=["section", "table_stride", "window"])
+@triton.jit(do_not_specialize=["section", "starts_early", "table_stride", "window"])
 def attend(
     plan: tl.tensor,
     section: tl.tensor,
+    starts_early: tl.tensor,  # whether it needs nothing of the last launch but its states
     positions: tl.tensor,  # [tokens]
     page_table: tl.tensor,  # [max_running, pages]
     table_stride: tl.tensor,
@@ -72,6 +88,8 @@ def attend(
     kv_cache: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,  # of a score before it is scaled, or None
+    sinks: tl.tensor,  # [num_heads] or None
     state_sums: tl.tensor,  # [states, num_heads, V_DIM]
     state_norms: tl.tensor,  # [states, num_heads, 2]: the peak score, and the total weight
     out: tl.tensor,  # [tokens, num_heads * V_DIM]
@@ -86,8 +104,15 @@ def attend(
     BLOCK: tl.constexpr,  # positions at a time
     PAGE: tl.constexpr,
     FIXED_SPLIT: tl.constexpr,
+    MERGES: tl.constexpr,  # whether a final item may have states to merge
+    OVERLAPS: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
     """Runs items for one KV head, with an online softmax. A query is one head of one of an item's rows."""
+    if OVERLAPS:
+        if starts_early == 0:
+            gdc_wait()
+        gdc_launch_dependents()
     kv_head = tl.program_id(0) % KV_HEADS
     first = tl.load(plan + section) + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
     stride = tl.num_programs(0) // KV_HEADS * _ITEM_FIELDS
@@ -123,15 +148,26 @@ def attend(
         least_position = tl.min(q_position)
         open_start = tl.max(q_position) + 1 - window
         open_stop = tl.minimum(least_position + 1, stop)
-        hidden_blocks = tl.maximum(least_position + 1 - window - start, 0) // BLOCK
+        first_visible = tl.maximum(least_position + 1 - window, start)
+        hidden_blocks = (first_visible - start) // BLOCK
         for block in range(start + hidden_blocks * BLOCK, stop, BLOCK):
-            position = block + tl.arange(0, BLOCK)
-            exists = position < stop
-            page = tl.load(pages + position // PAGE, mask=exists, other=0).to(tl.int64)
-            if ROPE_DIM:
-                k_start = kv_cache + ((page * PAGE + position % PAGE) * (V_DIM + ROPE_DIM))[:, None]
+            in_block = tl.arange(0, BLOCK)
+            exists = (first_visible - block <= in_block) & (in_block < stop - block)
+            if VARIANT == 0:
+                position = block + in_block
+                page = tl.load(pages + position // PAGE, mask=exists, other=0)
+                in_page = position % PAGE
             else:
-                k_start = kv_cache + (((page * 2 * PAGE + position % PAGE) * KV_HEADS + kv_head) * V_DIM)[:, None]
+                page = tl.zeros((BLOCK,), tl.int32) + tl.load(pages + block // PAGE)
+                for index in tl.static_range(1, BLOCK // PAGE):
+                    next_page = tl.load(pages + block // PAGE + index, mask=block + index * PAGE < stop, other=0)
+                    page = tl.where(in_block // PAGE == index, next_page, page)
+                in_page = in_block % PAGE if BLOCK >= PAGE else block % PAGE + in_block
+            if ROPE_DIM:
+                k_offset = page.to(tl.int64) * (PAGE * (V_DIM + ROPE_DIM)) + in_page * (V_DIM + ROPE_DIM)
+            else:
+                k_offset = page.to(tl.int64) * (2 * PAGE * KV_HEADS * V_DIM) + (in_page * KV_HEADS + kv_head) * V_DIM
+            k_start = kv_cache + k_offset[:, None]
             kv_mask = exists[:, None] & (columns < V_DIM)  # [BLOCK, V_BLOCK]
             k = tl.load(k_start + columns, mask=kv_mask, other=0.0)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [QUERIES, BLOCK]
@@ -142,11 +178,12 @@ def attend(
                 v = k
             else:
                 v = tl.load(k_start + (PAGE * KV_HEADS * V_DIM + columns), mask=kv_mask, other=0.0)
+            if softcap is not None:
+                scores = _soft_capped(scores, softcap)
             if (block < open_start) | (block + BLOCK > open_stop):
                 newest = (tl.minimum(q_position, stop - 1) - block)[:, None]
                 oldest = (q_position + 1 - window - block)[:, None]
-                in_block = tl.arange(0, BLOCK)[None, :]
-                is_visible = (oldest <= in_block) & (in_block <= newest)
+                is_visible = (oldest <= in_block[None, :]) & (in_block[None, :] <= newest)
                 scores = tl.where(is_visible, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
             weights = tl.exp2(scores * scale - new_peak[:, None])
@@ -159,17 +196,34 @@ def attend(
         row, head, state, is_real = _queries_of(plan, item, kv_head, GROUP, KV_HEADS, QUERIES)
         q_mask = is_real[:, None] & (columns < V_DIM)
         if tl.load(item + _IS_FINAL):
+            if MERGES:
+                if OVERLAPS:
+                    gdc_wait()
+                for _ in tl.range(tl.load(item + _STATE), num_stages=1):
+                    state -= KV_HEADS * GROUP
+                    other_peak = tl.load(state_norms + 2 * state, mask=is_real, other=_LOWEST_PEAK)
+                    other_total = tl.load(state_norms + 2 * state + 1, mask=is_real, other=0.0)
+                    other_sums = tl.load(state_sums + state[:, None] * V_DIM + columns, mask=q_mask, other=0.0)
+                    new_peak = tl.maximum(peak, other_peak)
+                    rescale = tl.exp2(peak - new_peak)
+                    weight = tl.exp2(other_peak - new_peak)
+                    total = total * rescale + other_total * weight
+                    sums = sums * rescale[:, None] + other_sums * weight[:, None]
+                    peak = new_peak
             targets = out + (row * out_stride + head * V_DIM)[:, None] + columns
-            tl.store(targets, sums / tl.where(is_real, total, 1.0)[:, None], mask=q_mask)
+            tl.store(targets, sums / _with_sinks(total, peak, sinks, head, is_real)[:, None], mask=q_mask)
         else:
             tl.store(state_sums + state[:, None] * V_DIM + columns, sums, mask=q_mask)
             tl.store(state_norms + 2 * state, peak, mask=is_real)
             tl.store(state_norms + 2 * state + 1, total, mask=is_real)
+    if OVERLAPS:
+        gdc_wait()  # so that whatever waits for this launch has waited for the last one too
 
 
 @triton.jit
 def _merge_rows(
     plan: tl.tensor,
+    sinks: tl.tensor,
     state_sums: tl.tensor,
     state_norms: tl.tensor,
     out: tl.tensor,
@@ -209,13 +263,14 @@ def _merge_rows(
             sums = sums * rescale[:, None] + tl.sum(parts * weights[:, :, None], axis=0)
             peak = new_peak
         targets = out + row * out_stride + head[:, None] * V_DIM + columns[None, :]
-        tl.store(targets, sums / tl.where(head < NUM_HEADS, total, 1.0)[:, None], mask=out_mask)
+        tl.store(targets, sums / _with_sinks(total, peak, sinks, head, head < NUM_HEADS)[:, None], mask=out_mask)
         task += tl.num_programs(0)
 
 
 @triton.jit
 def merge_states(
     plan: tl.tensor,
+    sinks: tl.tensor,
     state_sums: tl.tensor,
     state_norms: tl.tensor,
     out: tl.tensor,
@@ -225,14 +280,15 @@ def merge_states(
     V_BLOCK: tl.constexpr,
     FEW_HEADS: tl.constexpr,  # of a program, for a row of few states
     FEW_STATES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
-    """Writes the output of the rows that have several states.
+    """Writes the output of the rows that no item has finished.
 
     A program takes several heads of a row that has few states, or one head of a row that has many. The order of a sum
     depends only on the number of the row's states.
     """
-    _merge_rows(
-        plan, state_sums, state_norms, out, out_stride, _FEW_SECTION, NUM_HEADS, V_DIM, V_BLOCK, FEW_HEADS, FEW_STATES
-    )
-    all_states: tl.constexpr = FEW_HEADS * FEW_STATES
-    _merge_rows(plan, state_sums, state_norms, out, out_stride, _MANY_SECTION, NUM_HEADS, V_DIM, V_BLOCK, 1, all_states)
+    if OVERLAPS:
+        gdc_wait()
+    operands = (plan, sinks, state_sums, state_norms, out, out_stride)
+    _merge_rows(*operands, _FEW_SECTION, NUM_HEADS, V_DIM, V_BLOCK, FEW_HEADS, FEW_STATES)
+    _merge_rows(*operands, _MANY_SECTION, NUM_HEADS, V_DIM, V_BLOCK, 1, FEW_HEADS * FEW_STATES)

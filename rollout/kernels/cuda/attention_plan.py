@@ -1,8 +1,9 @@
 """Cuts a step's attention into items, on the host. An item is a tile of rows over a run of positions.
 
 Rows read the prefixes that they share together (`prefix_tree`), and long spans are split along the KV so that a few
-sequences still fill the GPU. A row that is covered by one item gets its output from it. Otherwise each of its items
-leaves a softmax state, and a last launch merges them.
+sequences still fill the GPU. A row that is covered by one item gets its output from it. Otherwise its items leave
+softmax states. A narrow item that has all of its rows' own positions merges those that the wide launch has left, as in
+most decode steps. A last launch merges the rest.
 
 With `fixed_split`, a row has one state for each run of that many positions, whatever else is in the step. Where a
 shared prefix stops within a run, the row's own item resumes that state. Its blocks are then folded in the same order
@@ -20,6 +21,7 @@ from rollout.kernels.cuda.prefix_tree import SharingRules, Span, find_spans
 
 SPLIT_MULTIPLE = 128  # splits are whole multiples of this long, but for a span's last. The kernel's blocks divide it
 MIN_SPLIT_LENGTH = 256
+_MAX_STATES_MERGED_BY_AN_ITEM = 8  # it takes them one at a time, where the last launch takes many
 
 
 class Item(IntEnum):
@@ -31,7 +33,7 @@ class Item(IntEnum):
     STOP = 3
     SLOT = 4  # whose page table holds them
     STATE = 5  # which of each row's states it writes
-    IS_FINAL = 6  # if set, it writes the output instead
+    IS_FINAL = 6  # if set, it merges the states before that one instead, and writes the output
     IS_NARROW = 7  # which launch runs it
 
 
@@ -55,6 +57,7 @@ class Round(NamedTuple):
     wide: np.ndarray  # [items, len(Item)]: of many rows or, with a fixed split, the shared ones. They run first
     narrow: np.ndarray  # [items, len(Item)]: the others
     first_states: np.ndarray  # [rows + 1], from the step's first row: where each row's states start in the workspace
+    merged_rows: np.ndarray  # those that no item finishes
 
 
 @helper
@@ -78,9 +81,9 @@ def _count_splits(
 
 
 def _cut_items(
-    spans: np.ndarray, slots: np.ndarray, first_row_of_round: int, sizes: tuple[int, int, int, int, int]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the items of the spans, unsorted, and `Round.first_states`."""
+    spans: np.ndarray, first_row_of_round: int, end_row_of_round: int, sizes: tuple[int, int, int, int, int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the items of the spans, unsorted, `Round.first_states`, and whether the last launch merges each row."""
     tile_rows, narrow_rows, wide_items, narrow_items, fixed_split = sizes
     first_rows = spans[:, Span.FIRST_ROW.value]
     num_rows = spans[:, Span.NUM_ROWS.value]
@@ -106,15 +109,20 @@ def _cut_items(
         num_items += num_splits[span] * num_tiles[span]
 
     items = np.empty((num_items, _ITEM_FIELDS), np.int32)
-    first_states = np.empty(first_row_of_round + len(slots) + 1, np.int32)
+    first_states = np.empty(end_row_of_round + 1, np.int32)
+    needs_merge = np.empty(end_row_of_round + 1, np.bool_)
     for row in range(len(first_states)):
         first_states[row] = 0
+        needs_merge[row] = False
     num_states = first_states[first_row_of_round + 1 :]  # of each row, until they are summed
     num_items = 0
     for span in range(len(spans)):
         first_row, start, stop = first_rows[span], starts[span], stops[span]
         first_state = start // fixed_split if fixed_split else num_states[first_row]
-        is_final = not is_shared[span] and first_state + num_splits[span] == 1
+        # An item can count only on the states of an earlier launch.
+        may_merge = is_narrow[span] and not fixed_split and not needs_merge[first_row_of_round + first_row]
+        max_states = _MAX_STATES_MERGED_BY_AN_ITEM if may_merge else 0
+        is_final = not is_shared[span] and num_splits[span] == 1 and first_state <= max_states
         num_multiples = _cdiv(lengths[span], SPLIT_MULTIPLE)
         split_stop = start
         for split in range(num_splits[span]):
@@ -129,7 +137,7 @@ def _cut_items(
                 item[Item.NUM_ROWS.value] = min(tile_rows, num_rows[span] - tile * tile_rows)
                 item[Item.START.value] = split_start
                 item[Item.STOP.value] = min(split_stop, stop)
-                item[Item.SLOT.value] = slots[first_row]
+                item[Item.SLOT.value] = spans[span, Span.SLOT.value]
                 item[Item.STATE.value] = first_state + split
                 item[Item.IS_FINAL.value] = is_final
                 item[Item.IS_NARROW.value] = is_narrow[span]
@@ -137,18 +145,20 @@ def _cut_items(
         if not is_final:
             for row in range(first_row, first_row + num_rows[span]):
                 num_states[row] = first_state + num_splits[span]
+                if not is_shared[span] or is_narrow[span]:
+                    needs_merge[first_row_of_round + row] = True
     for row in range(1, len(first_states)):
         first_states[row] += first_states[row - 1]
-    return items, first_states
+    return items, first_states, needs_merge
 
 
 def _plan_rows(host: HostBatch, first_row: int, end_row: int, config: PlanConfig) -> list[Round]:
-    slots = np.ascontiguousarray(host.slots[first_row:end_row], np.int32)
-    spans = find_spans(HostBatch(host.positions[first_row:end_row], slots, host.page_table), config.sharing)
-    cut = compiled_for_host(_cut_items, "(int32[:, ::1], int32[::1], int64, UniTuple(int64, 5))")
+    rows = slice(first_row, end_row)
+    spans = find_spans(HostBatch(host.positions[rows], host.slots[rows], host.page_table), config.sharing)
+    cut = compiled_for_host(_cut_items, "(int32[:, ::1], int64, int64, UniTuple(int64, 5))")
     tile_rows = config.sharing.tile_rows
     sizes = (tile_rows, config.narrow_rows, config.wide_items, config.narrow_items, config.fixed_split)
-    items, first_states = cut(spans, slots, first_row, sizes)
+    items, first_states, needs_merge = cut(spans, first_row, end_row, sizes)
 
     if first_states[-1] <= config.max_states:
         # The longest come first, so that none is left running alone.
@@ -156,7 +166,7 @@ def _plan_rows(host: HostBatch, first_row: int, end_row: int, config: PlanConfig
         order = np.argsort(items[:, Item.START] - items[:, Item.STOP] + (is_narrow << 30), kind="stable")
         items = items.take(order, axis=0)
         num_wide = len(items) - np.count_nonzero(is_narrow)
-        return [Round(items[:num_wide], items[num_wide:], first_states)]
+        return [Round(items[:num_wide], items[num_wide:], first_states, needs_merge.nonzero()[0])]
 
     assert end_row - first_row > 1, "the workspace holds the states of any one row"
     rounds = []

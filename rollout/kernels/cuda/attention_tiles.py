@@ -17,6 +17,7 @@ WORKSPACE_BYTES = 128 << 20  # for the softmax states of a round, unless one row
 _MIN_BLOCK = 16  # of an operand of `tl.dot`
 _MLA_GROUP = 16
 _MAX_FIXED_SPLIT = 1024
+_FIRST_TO_OVERLAP = 9  # Hopper
 _LARGE_SHARED_MEMORY = (9, 10)  # these generations have 227 KiB for a program, and the others as little as 99
 
 
@@ -28,6 +29,8 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int  # the page table's load takes half of them, so 5 keep one block in flight behind the current one
     programs_per_sm: int  # the plan splits until a launch has this many
+    max_registers: int | None = None
+    variant: int = 0
 
 
 class Tiles(NamedTuple):
@@ -36,6 +39,7 @@ class Tiles(NamedTuple):
     wide: Tile  # for shared prefixes and prefill
     narrow: Tile  # for a row's own positions
     deterministic: bool
+    overlaps: bool = False  # a launch may start before the last has ended (programmatic dependent launch)
 
 
 # By the bytes of a value and the widest V that they serve: the wide, the narrow and the deterministic tile.
@@ -71,7 +75,9 @@ def tiles_for(spec: AttentionSpec, dtype: torch.dtype, deterministic: bool, gene
     if generation not in _LARGE_SHARED_MEMORY and dtype != torch.float32:
         wide = wide._replace(block=max(_MIN_BLOCK, wide.block // 2))
     # The order of a sum across a tile depends on its shape, so invariance needs one shape for all items.
-    return Tiles(fixed, fixed, deterministic) if deterministic else Tiles(wide, narrow, deterministic)
+    if deterministic:
+        wide = narrow = fixed
+    return Tiles(wide, narrow, deterministic, overlaps=generation >= _FIRST_TO_OVERLAP)
 
 
 def state_bytes(spec: AttentionSpec) -> int:
@@ -94,6 +100,8 @@ def plan_config(spec: AttentionSpec, tiles: Tiles, num_sms: int, workspace_bytes
             start_multiple=fixed_split,
             tile_multiple=fixed_split,
         )
+    else:  # a fixed split gives a row a state for each run of positions, even for one that it cannot see
+        sharing = sharing._replace(sliding_window=spec.sliding_window)
     return PlanConfig(
         sharing,
         narrow_rows=tiles.narrow.queries // group,

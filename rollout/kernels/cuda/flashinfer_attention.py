@@ -119,7 +119,7 @@ class FlashInferAttention:
         if graph_rows:
             groups = _groups_that_fit(groups, num_rows, _max_requests(graph_rows))
         prefix_lengths = np.zeros(num_rows, np.int32)
-        for first_row, size, _, stop, _ in groups.tolist():
+        for first_row, size, _, stop, *_ in groups.tolist():
             prefix_lengths[first_row : first_row + size] = stop
 
         # Padding reads one position of a running sequence, since the pages of an idle slot may not be mapped.
@@ -187,9 +187,9 @@ class FlashInferAttention:
         self._cascades[graph_rows] = (own, shared)
         return own, shared
 
-    def run(self, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor) -> None:
+    def run(self, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         """Does what `Ops.attend` does, for the planned step."""
-        assert not spec.sliding_window and not spec.softmax_scale
+        assert not (spec.sliding_window or spec.softmax_scale or spec.softcap or spec.has_sinks)
         heads = qkv[: self._num_rows].unflatten(1, (-1, spec.head_dim))
         query = heads[:, : spec.num_heads].contiguous()  # [tokens, num_heads, head_dim]
         pages = kv_cache.view(-1, 2, PAGE_TOKENS, spec.num_kv_heads, spec.head_dim)

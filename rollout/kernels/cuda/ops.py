@@ -46,12 +46,12 @@ _INTERPRETER_SHARED_BYTES = 228 * 1024
 
 
 class AttentionBackend(Protocol):
-    """Runs the attention of all layers that have one `HeadShape`, from one plan a step."""
+    """Runs the attention of all layers that have one `HeadShape` and one sliding window, from one plan a step."""
 
     def plan(self, host: HostBatch, graph_rows: int | None) -> bool:
         """Plans the next step. Returns whether it can run in the CUDA graph of `graph_rows` rows."""
 
-    def run(self, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor) -> None:
+    def run(self, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Tensor | None) -> None:
         """Does what `Ops.attend` does, for the planned step."""
 
 
@@ -99,7 +99,7 @@ class TritonOps(PlainLayout):
         use_tolerant_cache()
         self._deterministic = deterministic
         self._uses_flashinfer = flashinfer
-        self._attention: dict[HeadShape, AttentionBackend] = {}
+        self._attention: dict[tuple[HeadShape, int], AttentionBackend] = {}  # by heads and sliding window
         self._graph_sizes: list[int] = []
         self._planned_graph_rows: int | None = None  # None if the planned step runs eagerly
         self._scratch: dict[tuple[int, int, torch.dtype], Tensor] = {}
@@ -152,8 +152,8 @@ class TritonOps(PlainLayout):
 
     def _plan(self, batch: Batch, specs: Sequence[AttentionSpec], host: HostBatch, graph_rows: int | None) -> None:
         for spec in specs:
-            if spec.head_shape not in self._attention:
-                self._attention[spec.head_shape] = self._new_attention(batch, spec)
+            if (spec.head_shape, spec.sliding_window) not in self._attention:
+                self._attention[spec.head_shape, spec.sliding_window] = self._new_attention(batch, spec)
         self._planned_graph_rows = graph_rows
         for backend in self._attention.values():
             if not backend.plan(host, graph_rows):
@@ -431,9 +431,7 @@ class TritonOps(PlainLayout):
     def attend(
         self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Weight | None = None
     ) -> None:
-        assert spec.head_shape in self._attention, "`plan` comes first"
-        assert not sinks and not spec.softcap
-        self._attention[spec.head_shape].run(spec, qkv, kv_cache, out)
+        self._attention[spec.head_shape, spec.sliding_window].run(spec, qkv, kv_cache, out, _data_of(sinks))
 
     def sample(
         self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor

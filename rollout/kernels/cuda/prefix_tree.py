@@ -3,6 +3,9 @@
 The rows are cut into tiles, each of one sequence. Adjacent tiles whose page tables start alike form a prefix tree: a
 system prompt, below it the tasks, below those the episodes. A span is an edge of that tree: a run of rows, and the
 positions that they have in the same pages. A tile's own span ends at its last row's position.
+
+The tree comes from the table of full attention, which keeps all its pages. Under a sliding window, a span is read
+through the sequence that is furthest behind, since that one still has every page that any of the rows can see.
 """
 
 from enum import IntEnum
@@ -25,6 +28,7 @@ class Span(IntEnum):
     START = 2
     STOP = 3
     IS_SHARED = 4  # 0 for a tile's own span
+    SLOT = 5  # whose page table holds the positions
 
 
 _SPAN_FIELDS = len(Span)
@@ -38,6 +42,7 @@ class SharingRules(NamedTuple):
     stop_multiple: int = PAGE_TOKENS  # a shared span stops on a multiple of this
     start_multiple: int = PAGE_TOKENS  # and starts on a multiple of this; a huge one allows one level only
     tile_multiple: int = 0  # if set, a tile does not cross a position that is a multiple of this
+    sliding_window: int = 0  # if set, spans leave out the pages that none of their rows can see
 
 
 @helper
@@ -71,6 +76,24 @@ def _cut_tiles(positions: np.ndarray, slots: np.ndarray, rules: SharingRules, ed
 
 
 @helper
+def _earliest_row(positions: np.ndarray, first_row: int, end_row: int) -> int:
+    """Returns the row with the lowest position."""
+    earliest = first_row
+    for row in range(first_row + 1, end_row):
+        if positions[row] < positions[earliest]:
+            earliest = row
+    return earliest
+
+
+@helper
+def _first_visible(position: int, rules: SharingRules) -> int:
+    """Returns the start of the first page that a row at `position` can see."""
+    if not rules.sliding_window:
+        return 0
+    return (position + 1 - rules.sliding_window) // PAGE_TOKENS * PAGE_TOKENS
+
+
+@helper
 def _choose_stop(
     common: np.ndarray, edges: np.ndarray, first: int, end: int, start: int, depth: int, rules: SharingRules
 ) -> int:
@@ -97,16 +120,19 @@ def _choose_stop(
 
 
 @helper
-def _write_span(span: np.ndarray, first_row: int, end_row: int, start: int, stop: int, is_shared: bool) -> None:
+def _write_span(
+    span: np.ndarray, first_row: int, end_row: int, start: int, stop: int, is_shared: bool, slot: int
+) -> None:
     span[Span.FIRST_ROW.value] = first_row
     span[Span.NUM_ROWS.value] = end_row - first_row
     span[Span.START.value] = start
     span[Span.STOP.value] = stop
     span[Span.IS_SHARED.value] = is_shared
+    span[Span.SLOT.value] = slot
 
 
 def _find_spans(
-    positions: np.ndarray, slots: np.ndarray, page_table: np.ndarray, fields: tuple[int, int, int, int, int]
+    positions: np.ndarray, slots: np.ndarray, page_table: np.ndarray, fields: tuple[int, int, int, int, int, int]
 ) -> np.ndarray:
     rules = SharingRules(*fields)
     edges = np.empty(len(slots) + 1, np.int64)
@@ -140,14 +166,18 @@ def _find_spans(
         while start % rules.start_multiple == 0 and end < ends[level] and common[end] > depths[level]:
             depth = min(depth, common[end])
             end += 1
+        first_row, end_row = edges[first], edges[end]
+        earliest = _earliest_row(positions, first_row, end_row)
+        visible = max(start, _first_visible(positions[earliest], rules))
         if end == first + 1:
-            _write_span(spans[num_spans], edges[first], edges[end], start, positions[edges[end] - 1] + 1, False)
+            stop = positions[end_row - 1] + 1
+            _write_span(spans[num_spans], first_row, end_row, visible, stop, False, slots[earliest])
             num_spans += 1
             first = end
             continue
-        stop = _choose_stop(common, edges, first, end, start, depth, rules)
-        if stop > start:
-            _write_span(spans[num_spans], edges[first], edges[end], start, stop, True)
+        stop = _choose_stop(common, edges, first, end, visible, depth, rules)
+        if stop > visible:
+            _write_span(spans[num_spans], first_row, end_row, visible, stop, True, slots[earliest])
             num_spans += 1
         level += 1
         ends[level], starts[level], depths[level] = end, stop, depth
@@ -155,8 +185,8 @@ def _find_spans(
 
 
 def find_spans(host: HostBatch, rules: SharingRules) -> np.ndarray:
-    """Returns spans that cover each position of each row once. A row's spans come in order of position."""
-    find = compiled_for_host(_find_spans, "(int32[::1], int32[::1], int32[:, ::1], UniTuple(int64, 5))")
+    """Returns spans that cover each position that a row can see once. A row's spans come in order of position."""
+    find = compiled_for_host(_find_spans, "(int32[::1], int32[::1], int32[:, ::1], UniTuple(int64, 6))")
     positions, slots, page_table = (np.ascontiguousarray(values, np.int32) for values in host[:3])
     spans: np.ndarray = find(positions, slots, page_table, tuple(rules))
     return spans
