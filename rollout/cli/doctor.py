@@ -113,15 +113,19 @@ def _examine(model: str, flags: dict[str, Any], failures: list[str]) -> None:
         total = min(hardware.total_bytes(device) for device in devices)
         plan = memory_plan.plan_memory(options, config, ops, free, total)
         needs = memory_plan.MemoryNeeds(options, config, ops, tp_size, free, total)
+        limits = plan.limits
+        costs = needs.costs.up_to(limits.max_model_len)
         sizes = {
             "free": free,
             "weights": needs.weights,
-            "second copy": needs.weights if plan.staging and not gpus else 0,
+            "second copy": needs.weights if plan.staging and not limits.staging_pages else 0,
             "to work in": needs.working,
-            "KV": needs.page * plan.limits.first_pages,
+            "KV": costs.page * limits.first_pages,
         }
+        if limits.states:
+            sizes["recurrent states"] = costs.state * limits.states_at(limits.first_pages)
         if plan.growth:
-            sizes["KV once it has grown"] = needs.page * plan.limits.pages
+            sizes["KV once it has grown"] = costs.page * limits.pages + costs.state * limits.states
         print("ok     GB a rank:", ", ".join(f"{size / 1e9:.2f} {name}" for name, size in sizes.items()))
     with _check("engine", "Check that the checkpoint is whole, and that $TMPDIR can be written"):
         client = RolloutClient.launch(model, **flags)

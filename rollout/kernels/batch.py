@@ -75,9 +75,10 @@ class HostBatch(NamedTuple):
     positions: np.ndarray
     slots: np.ndarray
     page_table: np.ndarray
-    window_tables: Sequence[np.ndarray] = ()
+    window_tables: Sequence[np.ndarray] | np.ndarray = ()  # of cache groups 1, 2 and so on
     run_table: np.ndarray = np.zeros((0, len(Run)), np.int32)  # only the runs in use
     state_targets: np.ndarray = np.zeros(0, np.int32)
+    output_sources: np.ndarray = np.zeros(0, np.int32)
 
     def page_table_of(self, spec: AttentionSpec) -> np.ndarray:
         """Returns the page table of a layer's cache group."""
@@ -91,11 +92,10 @@ class Batch:
     rows: RowCount
     tokens: Tensor  # [max_tokens]; -1 - i stands for drawn[i], which the host has not seen yet
     positions: Tensor  # [max_tokens]
-    slots: Tensor  # [max_tokens]: which row of `page_table` is the token's sequence's
-    page_table: Tensor  # [max_running, max_pages]
-    # [groups - 1, max_running, max_pages]: the tables of the other cache groups, which give their pages back. An entry
-    # that the slot's rows cannot see is stale: its page has memory, but may hold any bits.
-    window_tables: Tensor
+    slots: Tensor  # [max_tokens]: which row of a page table is the token's sequence's
+    # [cache groups, max_running, max_pages]. Groups from 1 up give their pages back, so an entry that the slot's rows
+    # cannot see is stale: its page has memory, but may hold any bits.
+    page_tables: Tensor
     runs: RowCount  # 0 if the model has no recurrent state
     run_table: Tensor  # [max_running, len(Run)]; entries beyond `runs` are stale, and their states must not be touched
     state_targets: Tensor  # [max_tokens]: where the state after the row is stored, or -1; a run's last is its TARGET
@@ -126,8 +126,7 @@ class Batch:
             tokens=zeros(max_tokens),
             positions=zeros(max_tokens),
             slots=zeros(max_tokens),
-            page_table=zeros(max_running, max_pages),
-            window_tables=zeros(num_groups - 1, max_running, max_pages),
+            page_tables=zeros(num_groups, max_running, max_pages),
             runs=RowCount(device),
             run_table=zeros(max_running, len(Run)),
             state_targets=zeros(max_tokens) - 1,
@@ -140,13 +139,18 @@ class Batch:
         )
 
     @property
+    def page_table(self) -> Tensor:
+        """The page table of group 0, which keeps every position."""
+        return self.page_tables[0]
+
+    @property
     def max_runs(self) -> int:
         """How many runs a launch has to cover. A CUDA graph's step may have one for each of its rows."""
         return min(self.rows.padded or int(self.runs), len(self.run_table))
 
     def page_table_of(self, spec: AttentionSpec) -> Tensor:
         """Returns the page table of a layer's cache group."""
-        return self.window_tables[spec.cache_group - 1] if spec.cache_group else self.page_table
+        return self.page_tables[spec.cache_group]
 
     def load(self, host: HostBatch) -> None:
         """Takes on the next step's row counts, positions, slots and runs, in stream order."""

@@ -6,7 +6,7 @@ hands it back in a `ForwardContext`. Loading, syncs, sharding and the memory pla
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.memory import Block
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import AttentionSpec, Weight
+from rollout.models.cache_groups import CacheGroups
 from rollout.models.config import ModelConfig
 from rollout.models.sharding import Shard
 from rollout.weights.layout import Layout
@@ -97,6 +98,7 @@ class Model(ABC):
     # A model that keeps recurrent states of its own, as Python objects by their numbers, says how large one gets.
     own_state_bytes = 0
     own_state_bytes_per_token = 0
+    max_step_tokens: int | None = None  # if the usual step would take too much memory; `max_running` may exceed it
 
     def __init__(self, config: ModelConfig, shard: Shard) -> None:
         self.config = config
@@ -105,6 +107,8 @@ class Model(ABC):
         self.buffers: dict[str, Buffer] = {}
         self.kv_caches: dict[str, AttentionSpec] = {}
         self.states: dict[str, Block] = {}  # of one sequence
+        cached = [layer.attention for layer in config.layers if layer.attention and not layer.attention.is_kv_shared]
+        self.cache_groups = CacheGroups([shard.attention(spec) for spec in cached[:0]], config.max_positions)
 
     @abstractmethod
     def forward(self, ctx: ForwardContext) -> None:
@@ -116,9 +120,6 @@ class Model(ABC):
 
     def begin_step(self, host: HostBatch) -> None:  # noqa: B027
         """Shows a model with states of its own the step that `forward` runs next. The steps before it have run."""
-
-    def copy_states(self, copies: Iterable[tuple[int, int]]) -> None:  # noqa: B027
-        """Makes each target of the model's own states equal to its source."""
 
     def free_states(self, states: Iterable[int]) -> None:  # noqa: B027
         """Drops those of these states that the model holds. A sleep frees all of them."""
@@ -139,8 +140,8 @@ class Model(ABC):
         declares none, and takes the same group.
         """
         assert name not in self.kv_caches, name
-        self.kv_caches[name] = spec
-        return spec
+        self.kv_caches[name] = replace(spec, cache_group=self.cache_groups.take_group(spec))
+        return self.kv_caches[name]
 
     def add_state(self, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
         """Declares this rank's part of a sequence's recurrent state, which a block then finds as `ctx.states[name]`.

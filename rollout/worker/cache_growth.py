@@ -15,7 +15,7 @@ class GpuMemory(NamedTuple):
 class CacheGrowth:
     """Owns what one rank has seen of the other users of its GPU. Its `MemoryManager` calls it."""
 
-    page_bytes: int
+    page_bytes: int  # with the recurrent states that are added along with a page
     max_pages: int
     headroom: int  # the bytes that stay free
     alone_below: int  # the rank has the GPU to itself if `GpuMemory.others` is less

@@ -100,7 +100,7 @@ class MemoryManager:
     def _lend_pages(self) -> None:
         assert isinstance(self._pages, DevicePages) and self._store.staged
         self._restore([], self._pages.num_lendable_pages)  # they have no memory if the rank is asleep
-        self._pages.clear(range(self._pages.num_lendable_pages))  # the padding of weights has to be zeros
+        self._pages.clear_lendable()  # the padding of weights has to be zeros
         self._store.staged.has_memory = True
 
     def _stage_apart(self, names: list[str]) -> None:
@@ -126,10 +126,10 @@ class MemoryManager:
         """Returns what a sync has used: to the KV cache or, while the rank is asleep, to the device."""
         self._free_staged_apart()
         staged = self._store.staged
-        if isinstance(self._pages, DevicePages) and staged and staged.has_memory:
+        if isinstance(self._pages, DevicePages) and self._pages.num_lendable_pages and staged and staged.has_memory:
             staged.has_memory = False
             # As KV, a weight's bytes may be NaN, which a masked score of 0 does not cancel.
-            self._pages.clear(range(self._pages.num_lendable_pages))
+            self._pages.clear_lendable()
         if self._buffers_released:
             self._pages.resize(0)
             for arena in self._staged_arenas():
@@ -172,11 +172,10 @@ class MemoryManager:
 
     def _gpu_memory(self) -> GpuMemory:
         """Measures the GPU's memory. The rank must be awake."""
-        assert self._growth
         device = self._runner.ops.device
         free, total = torch.cuda.mem_get_info(device)
         arenas = self._store.live.arena.bytes.nbytes + self._runner.arena.bytes.nbytes
-        own = arenas + self._pages.num_pages * self._growth.page_bytes + torch.cuda.memory_reserved(device)
+        own = arenas + self._pages.device_bytes + torch.cuda.memory_reserved(device)
         return GpuMemory(free, others=max(0, total - free - own))
 
     def _restore(self, arenas: Sequence[Arena], num_pages: int = 0) -> None:

@@ -2,6 +2,7 @@
 
 By default the KV cache starts at a size that leaves room for a trainer. On a GPU the plan also says how far it may grow
 once that room turns out not to be needed, and how many of its pages a sync borrows for the staged weights.
+A model's recurrent states are a part of that cache.
 """
 
 import math
@@ -13,7 +14,6 @@ import torch
 from rollout.kernels.batch import PAGE_TOKENS
 from rollout.kernels.memory import Block, arena_bytes
 from rollout.kernels.ops import Ops
-from rollout.kernels.paged_memory import pages_to_lend, slack_bytes
 from rollout.models.base import Model
 from rollout.models.config import ModelConfig
 from rollout.models.decoder import model_of
@@ -21,13 +21,14 @@ from rollout.models.sharding import shard_of, usable_tp_sizes
 from rollout.protocol.errors import StartupError
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.receiver import NUM_BUCKETS
-from rollout.scheduler.scheduler import SchedulerConfig
+from rollout.scheduler.config import LEAST_STATES, SchedulerConfig
 from rollout.weights.layout import weight_blocks
 from rollout.worker import distributions
+from rollout.worker.cache_costs import CacheCosts
 from rollout.worker.cache_growth import CacheGrowth
-from rollout.worker.kv_cache import kv_blocks
 from rollout.worker.sampler import sampler_blocks
 
+_LEAST_DEFAULT_TOKENS = 1024
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _LEAST_MAX_RUNNING = 256  # the default on CPU and on a small GPU
 _MOST_MAX_RUNNING = 1024
@@ -98,6 +99,8 @@ def _reserved_bytes(config: ModelConfig, ops: Ops, limits: SchedulerConfig) -> i
         return 0
     reserved = _GPU_LIBRARY_BYTES
     reserved += distributions.reserved_bytes(config.vocab_size, limits.max_running)
+    reserved += sum(rope.rotary_dim for rope in config.ropes) * limits.max_model_len * torch.float32.itemsize
+    reserved += limits.num_groups * limits.max_running * limits.max_model_len // PAGE_TOKENS * torch.int32.itemsize
     if not config.is_native:
         reserved += limits.step_tokens * _TRANSFORMERS_WIDTHS * config.hidden_size * ops.activation_dtype.itemsize
     return reserved
@@ -105,10 +108,6 @@ def _reserved_bytes(config: ModelConfig, ops: Ops, limits: SchedulerConfig) -> i
 
 def _gigabytes(count: float) -> str:
     return f"{count / 1e9:.2f} GB"
-
-
-def _pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_TOKENS) + 1  # one more, so that the longest sample can still copy a page
 
 
 class MemoryNeeds:
@@ -126,29 +125,34 @@ class MemoryNeeds:
         self.num_copies = 2 if options.staging is True else 1
 
         max_model_len = options.max_model_len or config.max_positions
-        page_blocks = list(kv_blocks(model, ops, num_pages=1).values())
-        self.page = arena_bytes(page_blocks)  # in all layers
-        self.staging_pages = pages_to_lend(page_blocks, self.weights)  # on a GPU
-        self.kv_tokens = options.kv_cache_tokens or options.max_model_len or min(max_model_len, 1024)
-        self.kv = (self.kv_tokens // PAGE_TOKENS + 2) * self.page
-
-        beside_one_sample = free - self.weights - _pages_for(max_model_len) * self.page
-        max_running = options.max_running or _default_max_running(config, ops, beside_one_sample)
-        self.limits = SchedulerConfig(
+        step_tokens = _STEP_TOKENS[ops.device.type]
+        limits = SchedulerConfig(
             page_tokens=PAGE_TOKENS,
             pages=0,  # `plan_memory` decides
             max_model_len=max_model_len,
-            max_running=max_running,
-            step_tokens=max(_STEP_TOKENS[ops.device.type], max_running),
+            max_running=_LEAST_MAX_RUNNING,
+            step_tokens=min(step_tokens, model.max_step_tokens or step_tokens),
             restart_length=config.rope.short_positions,
             cache_salt=config.rope.cache_salt,
         )
+        costs = CacheCosts.of(model, ops, limits)
+        beside_one_sample = free - self.weights - costs.limits.pages_for(max_model_len) * costs.page
+        max_running = options.max_running or _default_max_running(config, ops, beside_one_sample)
+        self.limits = replace(costs.limits, max_running=max_running, step_tokens=max(limits.step_tokens, max_running))
+        self.costs = replace(costs, limits=self.limits)
+
+        self.kv_tokens = options.kv_cache_tokens or options.max_model_len or min(max_model_len, _LEAST_DEFAULT_TOKENS)
+        if options.kv_cache_tokens:
+            self.kv_pages = costs.pages_of(self.kv_tokens)
+        else:
+            self.kv_pages = self.limits.pages_for(self.kv_tokens)
+        self.kv = self.kv_pages * costs.page + LEAST_STATES * costs.up_to(self.kv_tokens).state
 
         self.bucket = _bucket_bytes(model, ops, device_bytes)
         self.buffers = arena_bytes(list(working_blocks(model, ops, self.limits).values()))
         self.working = self.buffers + NUM_BUCKETS * self.bucket + _reserved_bytes(config, ops, self.limits)
         if ops.is_cuda:
-            self.working += 2 * slack_bytes(page_blocks)  # at the end of each cache, and of its lendable part
+            self.working += 2 * costs.slack  # at the end of each cache, and of its lendable part
         self.total = self.num_copies * self.weights + self.working + self.kv
 
     @property
@@ -177,10 +181,11 @@ def _refusal(
     if allowed < free:
         available = f"but gpu_memory_utilization={options.gpu_memory_utilization} allows it {_gigabytes(allowed)}"
     weights = "two copies of the weights" if needs.num_copies > 1 else "weights"
+    cache = f"{needs.kv_tokens} tokens of KV" + (" with recurrent states" if needs.costs.state else "")
     return StartupError(
         f"Each rank needs {_gigabytes(needs.total)} {available} on {ops.device}: "
         f"{_gigabytes(needs.num_copies * needs.weights)} for {weights}, "
-        f"{_gigabytes(needs.kv)} for {needs.kv_tokens} tokens of KV and {_gigabytes(needs.working)} to work in. "
+        f"{_gigabytes(needs.kv)} for {cache} and {_gigabytes(needs.working)} to work in. "
         f"{remedy}. A narrower dtype or a smaller cache needs less"
     )
 
@@ -218,52 +223,73 @@ def _chosen_bytes(options: EngineOptions, ops: Ops, needs: MemoryNeeds, free: in
     return None
 
 
-def _kv_tokens(options: EngineOptions, ops: Ops, needs: MemoryNeeds, free: int, weights: int) -> int:
-    """Chooses the KV that samples can always count on, given the bytes that all copies of the weights take."""
-    if options.kv_cache_tokens:
-        return options.kv_cache_tokens
+def _first_size(
+    options: EngineOptions, ops: Ops, needs: MemoryNeeds, free: int, weights: int
+) -> tuple[CacheCosts, int, int]:
+    """Chooses the cache that samples can always count on, given the bytes that all copies of the weights take.
 
-    def tokens_in(size: float) -> int:
-        return (int(size) // needs.page - 1) * PAGE_TOKENS  # less the page that `_pages_for` adds
-
-    length = needs.limits.max_model_len
+    Returns its costs, which have the final `max_model_len`, and its numbers of pages and states.
+    """
     spare = free - weights - needs.working
     if ops.is_cuda:
         spare -= _NCCL_BYTES  # not every engine needs it, so none is refused for want of it
     chosen_bytes = _chosen_bytes(options, ops, needs, free)
-    if chosen_bytes is not None:
-        tokens = tokens_in(min(spare, chosen_bytes - weights))
+    budget = _KV_FRACTION * spare if chosen_bytes is None else min(spare, chosen_bytes - weights)
+
+    costs = needs.costs
+    if options.kv_cache_tokens:
+        costs = costs.up_to(options.kv_cache_tokens)
+        num_pages = needs.kv_pages
     else:
-        tokens = tokens_in(_KV_FRACTION * spare)
-        if tokens < length <= tokens_in(_CONTEXT_FRACTION * spare):
-            tokens = length
-    return max(needs.kv_tokens, min(tokens, needs.limits.max_running * length))
+        costs = costs.up_to(max(needs.kv_tokens, costs.length_for_states(int(budget))))
+        num_pages = max(needs.kv_pages, costs.pages_in(budget, costs.useful_pages))
+        context_pages = costs.limits.pages_for(costs.limits.max_model_len)
+        if chosen_bytes is None and costs.bytes_with(context_pages) <= _CONTEXT_FRACTION * spare:
+            num_pages = max(num_pages, context_pages)
+
+    num_states = costs.states_beside(num_pages)
+    if num_states:  # pages that the user has asked for may leave less room
+        room = (spare if chosen_bytes is None else int(budget)) - num_pages * costs.page
+        num_states = max(LEAST_STATES, min(num_states, room // costs.state))
+    return costs.up_to(costs.length_in(num_pages)), num_pages, num_states
 
 
-def _for_gpu(plan: MemoryPlan, options: EngineOptions, ops: Ops, needs: MemoryNeeds, free: int) -> MemoryPlan:
+def _for_gpu(
+    plan: MemoryPlan, options: EngineOptions, ops: Ops, needs: MemoryNeeds, costs: CacheCosts, free: int
+) -> MemoryPlan:
     """Makes the memory of the second copy a part of the cache, and lets a cache of the default size grow."""
-    limits = plan.limits
-    staging_pages = 0 if options.staging is False else needs.staging_pages
-    least_pages = limits.pages
-    if plan.staging and options.kv_cache_tokens:
-        least_pages = max(least_pages, staging_pages + _pages_for(limits.max_model_len))
-    elif plan.staging:
-        least_pages += staging_pages
+    least_pages = plan.limits.pages
+    least_states = plan.limits.states
+    staging_pages, staging_states = (0, 0) if options.staging is False else costs.loan(needs.weights, least_pages)
+    if plan.staging:
+        least_states += staging_states
+        if options.kv_cache_tokens:
+            least_pages = max(least_pages, staging_pages + costs.limits.pages_for(costs.limits.max_model_len))
+        else:
+            least_pages += staging_pages
+    is_staged_apart = plan.staging and not staging_pages  # a model without KV has no pages to lend
 
     pages = least_pages
+    states = least_states
     if not options.kv_cache_tokens and _chosen_bytes(options, ops, needs, free) is None:
-        fitting_pages = (needs.filling_bytes(free) - needs.weights) // needs.page
-        useful_pages = staging_pages + _pages_for(limits.max_running * limits.max_model_len)
-        pages = max(least_pages, min(fitting_pages, useful_pages))
-    limits = replace(limits, pages=pages, least_pages=least_pages, staging_pages=staging_pages)
-    if not limits.can_lend(pages):
-        limits = replace(limits, staging_pages=0)
+        room = needs.filling_bytes(free) - (2 if is_staged_apart else 1) * needs.weights
+        pages = max(least_pages, costs.pages_in(room, staging_pages + costs.useful_pages))
+        if pages > least_pages:
+            states = max(least_states, costs.states_beside(pages))
+    limits = replace(costs.sized(pages, states), least_pages=least_pages)
+    limits = replace(limits, staging_pages=staging_pages, staging_states=staging_states)
 
     growth = None
     if pages > least_pages:
+        limits = replace(limits, least_states=least_states if states else None)
+        page_bytes = costs.page - (least_states - states) * costs.state // (pages - least_pages)
+        # A model allocates its own states only as samples come.
+        headroom = needs.headroom + least_states * (costs.state - costs.declared_state)
         alone_below = 0 if options.colocated is True else _alone_below(options)
-        growth = CacheGrowth(needs.page, pages, needs.headroom, alone_below)
-    return MemoryPlan(limits, limits.can_lend(least_pages), plan.bucket_bytes, growth)
+        growth = CacheGrowth(max(1, page_bytes), pages, headroom, alone_below)
+    if not limits.can_lend(pages):
+        limits = replace(limits, staging_pages=0, staging_states=0)
+    return MemoryPlan(limits, is_staged_apart or limits.can_lend(least_pages), plan.bucket_bytes, growth)
 
 
 def plan_memory(
@@ -287,7 +313,6 @@ def plan_memory(
     second_copy_fits = 2 * needs.weights <= min(_STAGING_FRACTION * allowed, allowed - needs.working - needs.kv)
     staging = second_copy_fits if options.staging == "auto" else options.staging
     copies = 2 if staging else 1
-    tokens = _kv_tokens(options, ops, needs, allowed, copies * needs.weights)
-    limits = replace(needs.limits, pages=_pages_for(tokens), max_model_len=min(length, tokens))
-    plan = MemoryPlan(limits, staging, needs.bucket)
-    return _for_gpu(plan, options, ops, needs, allowed) if ops.is_cuda else plan
+    costs, num_pages, num_states = _first_size(options, ops, needs, allowed, copies * needs.weights)
+    plan = MemoryPlan(costs.sized(num_pages, num_states), staging, needs.bucket)
+    return _for_gpu(plan, options, ops, needs, costs, allowed) if ops.is_cuda else plan

@@ -10,20 +10,21 @@ import numpy as np
 import torch
 
 from rollout.distributed.tp_group import TPGroup
-from rollout.kernels.batch import Batch, HostBatch, to_device, upload
+from rollout.kernels.batch import Batch, upload
 from rollout.kernels.memory import Arena
 from rollout.kernels.ops import Ops
 from rollout.models.base import ForwardContext, Model
 from rollout.models.layers.rope import RopeTable
 from rollout.protocol.sampling_params import SamplingParams
-from rollout.protocol.step import DRAW, NewSequence, StepOutput, StepPlan
+from rollout.protocol.step import DRAW, NO_STATE, NewSequence, StepOutput, StepPlan
 from rollout.scheduler.config import SchedulerConfig
 from rollout.weights.layout import WeightSet
 from rollout.weights.store import WeightStore
-from rollout.worker.kv_cache import KVCache, allocate_kv
+from rollout.worker.kv_cache import KVCache
 from rollout.worker.memory_plan import working_blocks
 from rollout.worker.routing_replay import RoutingReplay
 from rollout.worker.sampler import PendingOutput, Sampler
+from rollout.worker.step_inputs import PageTables
 
 
 class _PendingStep(NamedTuple):
@@ -57,20 +58,23 @@ class ModelRunner:
         self.arena = Arena(list(blocks.values()), ops.device)
         buffers = dict(zip(blocks, self.arena.tensors, strict=True))
         ops.attention_workspace = buffers.get("attention_workspace")
-        self.kv_memory, kv_tensors = allocate_kv(model, ops, limits)
-        self._kv_cache = KVCache(model, ops, kv_tensors)
+        self._kv_cache = KVCache(model, ops, limits)
+        self.kv_memory = self._kv_cache.memory
         self._buffers = {name: buffers[name][:, : buffer.width] for name, buffer in model.buffers.items()}
 
         pages_per_sequence = -(-limits.max_model_len // limits.page_tokens)
         top_k = config.moe.routing.top_k if config.moe else 0
-        self._batch = Batch.empty(ops.device, limits.step_tokens, limits.max_running, pages_per_sequence, top_k)
-        self._page_table = np.zeros((limits.max_running, pages_per_sequence), np.int32)  # the host's copy
+        self._batch = Batch.empty(
+            ops.device, limits.step_tokens, limits.max_running, pages_per_sequence, top_k, limits.num_groups
+        )
+        page_factors = self._kv_cache.page_factors
+        self._page_tables = PageTables(self._batch, page_factors)
         self._rope = RopeTable(config.rope, self._batch, limits.max_model_len)
         self._other_rope_tables = [rope.table(limits.max_model_len).to(ops.device) for rope in config.ropes[1:]]
         self._sampler = Sampler(model, ops, self._batch, buffers, tp_group)
         self._routing_replay: RoutingReplay | None = None
         if config.moe and config.moe.layers and model.shard.rank == 0:
-            self._routing_replay = RoutingReplay(config.moe, limits, buffers["routes"])
+            self._routing_replay = RoutingReplay(config.moe, limits, buffers["routes"], page_factors[0])
 
         self._pending: deque[_PendingStep] = deque()
         self._programs: dict[WeightSet, Callable[[], None]] = {}  # for each set of weights that can be live
@@ -103,24 +107,29 @@ class ModelRunner:
         """Gives back the memory of the buffers and the KV cache, for a sleep. No sequence may be running."""
         self.arena.release()
         self.kv_memory.resize(0)
-        # Rows that pad a graph read stale entries, and the cache may be smaller after the wake.
-        self._page_table.fill(0)
-        self._batch.page_table.zero_()
+        self._model.free_states(range(self._limits.states))
+        self._page_tables.clear()  # rows that pad a graph read stale entries, and the cache may wake up smaller
 
     def warm_up(self) -> None:
         """Runs a step of one token, so that the first request waits for no compiler."""
+        limits = self._limits
         zero = np.zeros(1, np.int32)
+        pages = [limits.pages if limits.index_pages else len(limits.windows), *range(len(limits.windows))]  # by group
         step = StepPlan(
             new_sequences=[NewSequence(0, SamplingParams(), 0, [])],
-            new_pages=np.zeros((1, 3), np.int32),
+            new_pages=np.array([(group * limits.max_running, 0, page) for group, page in enumerate(pages)], np.int32),
             tokens=zero,
             positions=zero,
             slots=zero,
             output_sources=zero,
             forced=np.full(1, DRAW, np.int32),
         )
+        if limits.states:
+            step.state_sources = np.full(1, NO_STATE, np.int32)
+            step.state_targets = zero
         self.launch(step)
         self.collect()
+        self._model.free_states([0])
 
     def launch(self, step: StepPlan) -> None:
         """Queues a step behind the one that is running, and does not wait."""
@@ -151,6 +160,7 @@ class ModelRunner:
             [self._rope.cos_sin, *self._other_rope_tables],
             self._sampler.logits,
             self._tp_group,
+            self._kv_cache.states,
         )
         if not self._model.is_recordable:
             return partial(self._forward_and_sample, context)
@@ -161,21 +171,19 @@ class ModelRunner:
     def _load_inputs(self, step: StepPlan, results: PendingOutput) -> None:
         """Writes a step into the fixed buffers that its program reads."""
         batch = self._batch
-        if len(step.new_pages):
-            changes = step.new_pages.T.copy()  # [3, new pages]
-            self._page_table[changes[0], changes[1]] = changes[2]
-            slots, columns, pages = to_device(changes, self.ops.device)
-            batch.page_table[slots, columns] = pages
+        self._page_tables.update(step.new_pages)
+        self._kv_cache.copy_pages(step.early_page_copies)
         self._rope.add_sequences(step.new_sequences)
         self._sampler.load(step.new_sequences, results)
         if len(step.tokens):
-            host_batch = HostBatch(step.positions, step.slots, self._page_table)
+            host_batch = self._page_tables.host_batch(step)
             batch.load(host_batch)
             self._rope.load()
             batch.output_rows.set(len(step.output_sources))
             upload(batch.tokens, step.tokens)
             upload(batch.output_sources, step.output_sources)
             self.ops.plan(batch, self._model.attention_specs, host_batch)
+            self._model.begin_step(host_batch)
 
     def _forward_and_sample(self, context: ForwardContext) -> None:
         self._model.forward(context)
@@ -189,5 +197,6 @@ class ModelRunner:
         """Copies a step's results out before the next overwrites them, and then copies the pages that it has filled."""
         self._sampler.copy_out(results)
         if self._routing_replay:
-            results.read_routes = self._routing_replay.copy_out(step, self._page_table)
+            results.read_routes = self._routing_replay.copy_out(step, self._page_tables.on_host[0])
         self._kv_cache.copy_pages(step.page_copies)
+        self._kv_cache.copy_states(step.state_copies)

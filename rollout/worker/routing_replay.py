@@ -12,7 +12,7 @@ from rollout.kernels.batch import to_host
 from rollout.models.config import MoEConfig
 from rollout.protocol.outputs import RoutedExperts
 from rollout.protocol.step import DRAW, StepPlan
-from rollout.scheduler.scheduler import SchedulerConfig
+from rollout.scheduler.config import SchedulerConfig
 
 
 class _PendingRoutes(NamedTuple):
@@ -20,6 +20,7 @@ class _PendingRoutes(NamedTuple):
 
     topk_ids: Tensor  # [rows, MoE layers * top_k], on the host
     addresses: np.ndarray  # of the rows
+    early_page_copies: list[tuple[int, int]]
     page_copies: list[tuple[int, int]]
     outputs: np.ndarray  # those that report their own row's experts
     rows: np.ndarray  # of those outputs
@@ -29,18 +30,23 @@ class _PendingRoutes(NamedTuple):
 class RoutingReplay:
     """Owns a host copy of the `topk_ids` of every cached token. Only rank 0's model runner has one.
 
-    They are kept by KV page, so a sequence that shares a prefix has them too.
+    They are kept by the pages of cache group 0, so a sequence that shares a prefix has them too.
     """
 
-    def __init__(self, moe: MoEConfig, limits: SchedulerConfig, topk_ids: Tensor) -> None:
-        """`topk_ids` is the buffer in which a step leaves them, [rows, MoE layers * top_k]."""
+    def __init__(self, moe: MoEConfig, limits: SchedulerConfig, topk_ids: Tensor, page_factor: int = 1) -> None:
+        """`topk_ids` is the buffer in which a step leaves them, [rows, MoE layers * top_k].
+
+        The page table that it will be given has page numbers times `page_factor`.
+        """
+        self._page_factor = page_factor
         self._num_layers = len(moe.layers)
         self._top_k = moe.routing.top_k
         self._page_tokens = limits.page_tokens
         self._topk_ids = topk_ids
         self._id_bytes: Literal[1, 2] = 1 if moe.routing.num_experts <= 256 else 2
         self._dtype = torch.uint8 if self._id_bytes == 1 else torch.int16
-        self._pages = np.zeros((limits.pages, limits.page_tokens, topk_ids.shape[1]), f"u{self._id_bytes}")
+        num_pages = limits.pages + limits.index_pages
+        self._pages = np.zeros((num_pages, limits.page_tokens, topk_ids.shape[1]), f"u{self._id_bytes}")
         self._by_address = self._pages.reshape(-1, topk_ids.shape[1])
         self._prompt_lengths = np.zeros(limits.max_running, np.int32)  # by slot, or 0 if it does not want its experts
 
@@ -63,13 +69,14 @@ class RoutingReplay:
             index: self._addresses(page_table, step.slots[row], np.arange(prompt_lengths[index]))
             for index, row in zip(outputs[is_first].tolist(), rows[is_first], strict=True)
         }
-        return partial(self._read, _PendingRoutes(topk_ids, addresses, step.page_copies, outputs, rows, prompts))
+        copies = (step.early_page_copies, step.page_copies)
+        return partial(self._read, _PendingRoutes(topk_ids, addresses, *copies, outputs, rows, prompts))
 
     def _read(self, pending: _PendingRoutes) -> dict[int, RoutedExperts]:
         topk_ids = pending.topk_ids.numpy()
+        self._copy_pages(pending.early_page_copies)
         self._by_address[pending.addresses] = topk_ids
-        for source, target in pending.page_copies:
-            self._pages[target] = self._pages[source]
+        self._copy_pages(pending.page_copies)
 
         layout = (self._num_layers, self._top_k, self._id_bytes)
         data = bytearray(topk_ids[pending.rows])
@@ -82,6 +89,10 @@ class RoutingReplay:
             routes[index] = RoutedExperts(*layout, self._gather(addresses))
         return routes
 
+    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        for source, target in copies:
+            self._pages[target] = self._pages[source]
+
     def _gather(self, addresses: np.ndarray) -> bytearray:
         """Returns the experts of these tokens. A prompt's are megabytes, so they are copied only once."""
         data = bytearray(len(addresses) * self._by_address[0].nbytes)
@@ -91,5 +102,5 @@ class RoutingReplay:
 
     def _addresses(self, page_table: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
         indices, offsets = np.divmod(positions, self._page_tokens)
-        addresses: np.ndarray = page_table[slots, indices] * self._page_tokens + offsets
+        addresses: np.ndarray = page_table[slots, indices] // self._page_factor * self._page_tokens + offsets
         return addresses

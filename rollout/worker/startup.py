@@ -187,7 +187,7 @@ def _fit_to_checkpoint(settings: WorkerSettings, config: ModelConfig, shard: Sha
 def _allocate_weights(options: EngineOptions, model: Model, ops: Ops, plan: MemoryPlan) -> WeightStore:
     is_dtype_chosen = options.dtype != "auto"
     may_round = is_dtype_chosen or model.config.has_master_weights
-    store = WeightStore(model.layout, ops, may_round=may_round, staging=plan.staging and not ops.is_cuda)
+    store = WeightStore(model.layout, ops, may_round=may_round, staging=plan.staging and not plan.limits.staging_pages)
     store.schema.may_round_adapters = is_dtype_chosen
     store.schema.model_config = config_fields(model.config.transformers_config)
     return store

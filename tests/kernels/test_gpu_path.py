@@ -30,7 +30,7 @@ from triton.runtime.build import compile_module_from_src
 from rollout import Engine, SamplingParams, StartupError, SyncError
 from rollout.kernels import cuda, memory
 from rollout.kernels.backends import GpuCopier, ops_for
-from rollout.kernels.batch import PAGE_TOKENS, HostBatch
+from rollout.kernels.batch import PAGE_TOKENS
 from rollout.kernels.cpu import packing
 from rollout.kernels.cuda import copying
 from rollout.kernels.cuda import moe as moe
@@ -145,7 +145,7 @@ def test_a_step_in_a_bucket_is_the_same_launches_whatever_its_data(family, tiny_
                 runner.ops.plan(
                     runner._batch,
                     runner._model.attention_specs,
-                    HostBatch(np.array(step.positions), np.array(step.slots), runner._page_table),
+                    runner._page_tables.host_batch(step),
                 )
                 with recording:
                     program()

@@ -11,8 +11,9 @@ from rollout.models.config import LayerSpec, ModelConfig
 from rollout.models.decoder import model_of
 from rollout.models.sharding import shard_of, usable_tp_sizes
 from rollout.protocol.errors import StartupError
+from rollout.scheduler.config import SchedulerConfig
 from rollout.weights.layout import Layout
-from rollout.worker.kv_cache import KVCache, kv_blocks
+from rollout.worker.kv_cache import KVCache, PageLayout
 
 OPS = ReferenceOps(torch.device("cpu"), torch.float32, torch.float32)
 FULL = AttentionSpec(num_heads=4, num_kv_heads=2, head_dim=8)
@@ -40,15 +41,15 @@ def model_with(*specs, tp_size=1):
 
 
 def test_layers_with_equal_pages_share_one_block():
-    blocks = kv_blocks(model_with(FULL, WIDE, WINDOWED), OPS, num_pages=5)
-    assert [shape for shape, _ in blocks.values()] == [(2, 5, 32 * 2 * 2 * 8), (1, 5, 32 * 2 * 2 * 16)]
+    blocks = PageLayout(model_with(FULL, WIDE, WINDOWED), OPS).blocks(num_pages=5)
+    assert [shape for shape, _ in blocks] == [(2, 5, 32 * 2 * 2 * 8), (1, 5, 32 * 2 * 2 * 16)]
 
 
 def test_a_page_is_copied_in_every_layer_and_nothing_else_changes():
     model = model_with(FULL, WIDE, WINDOWED)
-    generator = torch.Generator().manual_seed(0)
-    tensors = {name: torch.rand(shape, generator=generator) for name, (shape, _) in kv_blocks(model, OPS, 4).items()}
-    cache = KVCache(model, OPS, tensors)
+    cache = KVCache(model, OPS, SchedulerConfig(32, 4, 64, 1, 64))
+    for tensor in cache.memory.tensors:
+        tensor.uniform_()
     expected = {name: cache.by_name[name][[0, 3, 2, 3]] for name in model.kv_caches}
     cache.copy_pages([(3, 1)])
     assert len(expected) == 3
