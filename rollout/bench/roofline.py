@@ -11,9 +11,13 @@ import torch
 
 from rollout.bench.workloads import Episode
 from rollout.kernels.cpu import peaks
+from rollout.kernels.memory import arena_bytes
+from rollout.models.base import Model
 from rollout.models.config import ModelConfig
 from rollout.models.decoder import model_of
 from rollout.models.sharding import shard_of
+
+_FLOPS_PER_STATE_VALUE = 6  # a token reads it with a key, updates it, and reads it with a query
 
 
 @dataclass(frozen=True)
@@ -49,23 +53,20 @@ def measure_machine(device: str, dtype: torch.dtype, num_threads: int) -> Machin
 
 
 class _ParameterCounts(NamedTuple):
-    """The parameters that a step multiplies by, in three kinds. The embedding is only looked up, so it is in none."""
+    """The parameters that a step multiplies by, in three kinds. An embedding is only looked up, so it is in none."""
 
     dense: int
     routed_experts: int
     lm_head: int
 
 
-def _count_parameters(config: ModelConfig) -> _ParameterCounts:
-    model = model_of(config, shard_of(config, 0, 1))
+def _count_parameters(model: Model) -> _ParameterCounts:
     layout = model.layout
     sizes = {name: math.prod(spec.shape) for name, spec in layout.places.items()}
     routed_experts = sum(sizes[name] for name in layout.routed_experts)
-    vocab_table = config.vocab_size * config.hidden_size
-    dense = sum(sizes.values()) - routed_experts - vocab_table
-    if model.head_name in sizes:  # it is not tied to the embedding
-        dense -= vocab_table
-    return _ParameterCounts(dense, routed_experts, lm_head=vocab_table)
+    embeddings = {name for name in sizes if name == model.embedding_name or "embed_tokens" in name}
+    dense = sum(size for name, size in sizes.items() if name not in {*embeddings, model.head_name}) - routed_experts
+    return _ParameterCounts(dense, routed_experts, lm_head=model.config.vocab_size * model.config.hidden_size)
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -76,11 +77,14 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
 class _Load:
     """What a workload asks of a device if all its episodes run at once, with every shared prefix stored once."""
 
-    def __init__(self, episodes: list[Episode]) -> None:
+    def __init__(self, episodes: list[Episode], window: int = 0) -> None:
+        """It counts the keys of a layer with this sliding window, or with full attention."""
+
         def num_steps(episode: Episode) -> int:
             return sum(turn.output_length - 1 for turn in episode)  # a turn's first token comes from its prefill
 
         longest_first = sorted(episodes, key=num_steps, reverse=True)
+        self._window = window or math.inf
         self.prefill_tokens = 0
         self.prefill_keys = 0.0  # that those tokens attend to, in all
         self.prefill_outputs = 0
@@ -104,40 +108,51 @@ class _Load:
         for input_ids, output_length in episode:
             length += len(input_ids)
             self.prefill_tokens += length - num_computed
-            self.prefill_keys += (length**2 - num_computed**2) / 2
+            self.prefill_keys += self._keys_up_to(length) - self._keys_up_to(num_computed)
             self.prefill_outputs += length > num_computed
             steps = slice(step, step + output_length - 1)
             keys = length + np.arange(1, output_length)
             self.rows[steps] += 1
-            self.keys[steps] += keys
-            self.cached_tokens[steps] += keys - shared
+            self.keys[steps] += np.minimum(keys, self._window)
+            self.cached_tokens[steps] += np.minimum(keys - shared, self._window)
             step = steps.stop
             length += output_length
             num_computed = length - 1
+
+    def _keys_up_to(self, length: int) -> float:
+        """Returns the keys that a sequence's first tokens attend to, in all."""
+        within = min(length, self._window)
+        return within * length - within**2 / 2
 
 
 def least_seconds_of_episodes(
     episodes: list[Episode], config: ModelConfig, machine: Machine, weight_itemsize: int, kv_itemsize: int
 ) -> float:
     """Returns the time of one prefill and a decode step for each later position, each bound by arithmetic or memory."""
-    dense, routed_experts, lm_head = _count_parameters(config)
+    model = model_of(config, shard_of(config, 0, 1))
+    dense, routed_experts, lm_head = _count_parameters(model)
     active_fraction = config.moe.routing.top_k / config.moe.routing.num_experts if config.moe else 1
     active = dense + active_fraction * routed_experts  # the parameters before the head that one token meets
-    specs = [layer.attention for layer in config.layers]
-    attention_flops = sum(2 * spec.num_heads * (spec.head_dim + spec.v_head_dim) for spec in specs)  # per key
-    kv_bytes_per_token = sum(spec.kv_width for spec in specs) * kv_itemsize
 
     load = _Load(episodes)  # in the arrays below, the prefill is the first step
     rows = np.append(load.prefill_tokens, load.rows)
     outputs = np.append(load.prefill_outputs, load.rows)
-    keys = np.append(load.prefill_keys, load.keys)
-    cached_tokens = np.append(0, load.cached_tokens)
-
-    flops = 2 * active * rows + 2 * lm_head * outputs + attention_flops * keys
+    flops = 2 * active * rows + 2 * lm_head * outputs
     used_fraction = 1 - (1 - active_fraction) ** rows  # of the experts, if routing is even
-    weight_bytes = (dense + lm_head + routed_experts * used_fraction) * weight_itemsize
-    bytes_read = weight_bytes + cached_tokens * kv_bytes_per_token
-    return float(np.maximum(flops / machine.flops, bytes_read / machine.bytes_per_second).sum())
+    bytes_moved = (dense + lm_head + routed_experts * used_fraction) * weight_itemsize
+
+    specs = [layer.attention for layer in config.layers if layer.attention]
+    loads = {window: _Load(episodes, window) for window in {spec.sliding_window for spec in specs}}
+    for spec in specs:
+        seen = loads[spec.sliding_window]
+        flops += 2 * spec.num_heads * (spec.head_dim + spec.v_head_dim) * np.append(seen.prefill_keys, seen.keys)
+        bytes_moved += spec.kv_width * kv_itemsize * np.append(0, seen.cached_tokens)
+
+    # A decode reads and writes its whole recurrent state.
+    state_bytes = model.own_state_bytes + arena_bytes(list(model.states.values()))
+    bytes_moved += 2 * state_bytes * np.append(0, load.rows)
+    flops += _FLOPS_PER_STATE_VALUE * sum(math.prod(shape) for shape, _ in model.states.values()) * rows
+    return float(np.maximum(flops / machine.flops, bytes_moved / machine.bytes_per_second).sum())
 
 
 def best_rate(

@@ -55,6 +55,9 @@ def test_the_roofline_reads_a_shared_prefix_once_for_as_long_as_an_episode_needs
     assert load.prefill_tokens == 10 + 2 + 1 + (1 + 5)  # a later turn also computes the last token of the answer
     assert load.rows.tolist() == [2, 1, 1]
     assert load.cached_tokens.tolist() == [10 + 3 + 2, 13, 20]
+    windowed = roofline._Load([short, two_turns], window=12)
+    assert windowed.keys.tolist() == [12 + 12, 12, 12]
+    assert windowed.cached_tokens.tolist() == [12 + 3, 12, 12]
 
 
 @pytest.mark.parametrize(
