@@ -41,6 +41,8 @@ def _unmet_by_flashinfer(config: ModelConfig, on_gpu: bool, dtype: torch.dtype) 
         yield "heads of size 64, 128 or 256"
     if any(spec.sliding_window for spec in config.attention_specs):
         yield "a model without sliding windows"
+    if any(spec.has_sinks or spec.softcap or spec.softmax_scale for spec in config.attention_specs):
+        yield "a model without attention sinks, soft-capping or a softmax scale of its own"
 
 
 def _unmet_needs(
