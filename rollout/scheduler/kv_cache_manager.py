@@ -187,14 +187,22 @@ class KVCacheManager:
         fork_length = prompt_length - 1  # every sample computes the last token itself, to get its logits
         if start < fork_length <= stop:
             self.publish_prefix(table, tokens, fork_length)
-        self._publish_full_pages(table, tokens, stop)
+        self.publish_full_pages(table, tokens, stop)
+
+    def publish_full_pages(self, table: PageTable, tokens: "array[int]", stop: int) -> None:
+        """Enters the full pages of `tokens[:stop]` in the prefix cache."""
+        if table.prefix_id is None:
+            return
+        for page_stop in range(table.num_published_tokens + self._page_tokens, stop + 1, self._page_tokens):
+            table.prefix_id = self._publish_page(table, tokens, page_stop)
+            table.num_published_tokens = page_stop
 
     def publish_prefix(self, table: PageTable, tokens: "array[int]", length: int) -> PrefixId | None:
         """Enters `tokens[:length]` in the prefix cache with its partial page. No later page may be there yet.
 
         Returns the id of those tokens, or None if this KV must not be shared.
         """
-        self._publish_full_pages(table, tokens, length)
+        self.publish_full_pages(table, tokens, length)
         if table.prefix_id is None or length == table.num_published_tokens:
             return table.prefix_id
         return self._publish_page(table, tokens, length)
@@ -246,13 +254,6 @@ class KVCacheManager:
         copies.append((page, target))
         self._forked_pages.append((pool, page))
         return target
-
-    def _publish_full_pages(self, table: PageTable, tokens: "array[int]", stop: int) -> None:
-        if table.prefix_id is None:
-            return
-        for page_stop in range(table.num_published_tokens + self._page_tokens, stop + 1, self._page_tokens):
-            table.prefix_id = self._publish_page(table, tokens, page_stop)
-            table.num_published_tokens = page_stop
 
     def _publish_page(self, table: PageTable, tokens: "array[int]", stop: int) -> int:
         """Indexes a table's next page with its tokens up to `stop`. Returns the id of the prefix that they end."""

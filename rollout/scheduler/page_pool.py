@@ -79,9 +79,10 @@ class PagePool:
 
     def evict_first(self, key: PageKey) -> None:
         """Makes the page with this key the next to be evicted, if there is one and it is idle."""
-        page, _ = self._index.get(key, (None, None))
-        if page in self._idle:
-            self._idle.move_to_end(page, last=False)
+        if cached := self._index.get(key):
+            page, _ = cached
+            if page in self._idle:
+                self._idle.move_to_end(page, last=False)
 
     def get(self, key: PageKey) -> CachedPage | None:
         return self._index.get(key)

@@ -4,29 +4,27 @@ Each sample is a sequence of its own, and nothing here groups them. Sequences wi
 prefix cache, whether they came as siblings or as separate requests.
 """
 
-import itertools
 import math
 from array import array
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rollout.protocol.outputs import FinishReason, SampleDelta
 from rollout.protocol.step import DRAW, StepOutput, StepPlan
 from rollout.protocol.worker import Outputs, Request
+from rollout.scheduler.cache_coordinator import CacheCoordinator
 from rollout.scheduler.config import SchedulerConfig as SchedulerConfig
-from rollout.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
 from rollout.scheduler.sequence import NO_SLOT, Sequence
 from rollout.scheduler.sliding_window_manager import SlidingWindowManager
 from rollout.scheduler.speculation import Drafter
-from rollout.scheduler.state_manager import StateManager
 from rollout.scheduler.step_builder import StepBuilder
+from rollout.scheduler.waiting_queue import WaitingQueue
 from rollout.utils.length_predictor import LengthPredictor, prompt_hash_of
 
 _FRACTION_BESIDE_SCORING = 0.75  # of `max_running`; the other rows of logits are for the scores
-_LOOKAHEAD = 1024  # waiting sequences that a step looks through, so that planning stays cheap with any queue
 
 
 @dataclass
@@ -53,15 +51,11 @@ class Scheduler:
         self.counters = Counters()
         self._drafter = drafter if limits.saves_within_runs or not limits.states else None
         self._length_predictor = LengthPredictor()
-        self._windows = SlidingWindowManager(limits) if limits.windows else None
-        self._kv_cache = self._windows or KVCacheManager(limits.pages, limits.page_tokens)
-        self._states = StateManager(limits, self._kv_cache) if limits.states else None
+        self._cache = CacheCoordinator(limits)
         self._running = RunningBatch(limits.max_running)
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._waiting = WaitingQueue()
         self._pending: deque[StepBuilder] = deque()  # planned and not yet accepted, oldest first
-        self._admit_below: int | None = None  # sequences with this id or higher stay in the queue
         self._out_of_pages = False  # the last plan left a sequence in the queue for want of pages or states
-        self._blocked: tuple[Sequence, int, int] | None = None  # the last that was, and how many of each it needs
         self._prefilled: list[Sequence] = []  # by the last plan
         self._weight_version = 0  # of the last step that was accepted
 
@@ -69,7 +63,7 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._running) or self._next_in_queue() is not None
+        return bool(self._running) or self._waiting.head() is not None
 
     @property
     def pending_steps(self) -> int:
@@ -86,15 +80,15 @@ class Scheduler:
 
     @property
     def kv_tokens_used(self) -> int:
-        return self._kv_cache.num_used_tokens
+        return self._cache.kv.num_used_tokens
 
     @property
     def kv_tokens_unshared(self) -> int:
-        return self._kv_cache.num_unshared_tokens
+        return self._cache.kv.num_unshared_tokens
 
     def any_has_output(self) -> bool:
         """Returns whether any sample, running or waiting, has generated a token."""
-        return any(sequence.has_output for sequence in (*self._running.by_id.values(), *self._waiting.values()))
+        return any(sequence.has_output for sequence in (*self._running.by_id.values(), *self._waiting.by_id.values()))
 
     def lengths_of_running(self, only_with_output: bool) -> dict[int, int]:
         """Returns the number of tokens, prompt included, of each running sample by its id."""
@@ -104,7 +98,7 @@ class Scheduler:
         """Returns whether a sample still has `length` tokens. It is false if it has ended, or waits for pages."""
         sequence = self._running.by_id.get(sample_id)
         if sequence is None and not self._out_of_pages:
-            sequence = self._waiting.get(sample_id)
+            sequence = self._waiting.by_id.get(sample_id)
         return sequence is not None and len(sequence.tokens) == length
 
     # What the engine core changes between steps.
@@ -116,8 +110,10 @@ class Scheduler:
             prompt = array("i", request.prompt_ids)
             for sibling in range(len(request.seeds)):
                 sequence = Sequence(request, sibling, prompt, prompt_hash, self.limits.max_model_len)
-                self._waiting[sequence.id] = sequence
+                self._waiting.by_id[sequence.id] = sequence
                 self.counters.prompt_tokens += sequence.prompt_length
+                if sibling == 0:
+                    self._cache.expect(sequence)
 
     def end(self, ids: Iterable[int], reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
         """Finishes samples with the tokens that they have. Ids that are already gone are skipped."""
@@ -125,8 +121,9 @@ class Scheduler:
         for sample_id in ids:
             if sequence := self._running.by_id.get(sample_id):
                 self._stop_running(sequence)
-            elif sample_id in self._waiting:
-                sequence = self._waiting.pop(sample_id)
+            elif sample_id in self._waiting.by_id:
+                sequence = self._waiting.by_id.pop(sample_id)
+                self._cache.forget(sequence)
             else:
                 continue
             if reason == "stop":
@@ -139,20 +136,18 @@ class Scheduler:
 
     def end_all(self, reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
         """Finishes every sample, running or waiting, with the tokens that it has."""
-        return self.end([*self._running.by_id, *self._waiting], reason, error)
+        return self.end([*self._running.by_id, *self._waiting.by_id], reason, error)
 
     def close_admission(self) -> None:
         """Keeps samples that are added from now on in the queue, until `open_admission`."""
-        self._admit_below = max((*self._running.by_id, *self._waiting), default=-1) + 1
+        self._waiting.admit_below = max((*self._running.by_id, *self._waiting.by_id), default=-1) + 1
 
     def open_admission(self) -> None:
-        self._admit_below = None
+        self._waiting.admit_below = None
 
     def reset_prefix_cache(self) -> None:
         """Empties the prefix cache. Running sequences keep their KV and states, but no longer share them."""
-        self._kv_cache.reset_prefix_cache()
-        if self._states:
-            self._states.reset_prefix_cache()
+        self._cache.reset_prefix_cache()
 
     def drop_kv(self) -> None:
         """Drops all KV and states. Running sequences go back to the head of the queue, to compute theirs again."""
@@ -165,15 +160,12 @@ class Scheduler:
     def use_pages(self, usable: range) -> StepPlan:
         """Keeps all KV within these pages from now on, preempting the newest sequences if it does not fit.
 
-        The states follow: they grow with the pages, and their first ones are lent along with the first pages.
-        Returns a step without rows that moves the others in use. The caller runs it, and does not `accept` it.
+        Returns a step without rows that moves what is in use elsewhere. The caller runs it, and does not `accept` it.
         """
         assert not self._pending
-        while self._kv_cache.num_used_pages > len(usable):
+        while not self._cache.fits_in(usable):
             self._preempt_newest()
-        state_moves = self._use_states(self._states, usable) if self._states else {}
-        moves = self._kv_cache.use_pages(usable)
-        self._blocked = None
+        moves, state_moves = self._cache.use_pages(usable)
         step = StepBuilder(self.limits.max_running)
         if moves:
             self._running.sort_rows()
@@ -181,12 +173,6 @@ class Scheduler:
                 step.add_page_table(sequence)
         step.plan.state_copies = list(state_moves.items())
         return step.finish([], list(moves.items()))
-
-    def _use_states(self, states: StateManager, pages: range) -> dict[int, int]:
-        usable = range(self.limits.staging_states if pages.start else 0, self.limits.states_at(pages.stop))
-        while states.num_used_states > len(usable):
-            self._preempt_newest()
-        return states.use_states(usable)
 
     # Planning a step.
 
@@ -199,24 +185,24 @@ class Scheduler:
         step = StepBuilder(self.limits.max_running)
         self._out_of_pages = False
 
-        if self._windows:
-            self._slide_prefill_windows(step, self._windows)
+        if self._cache.windows:
+            self._slide_prefill_windows(step, self._cache.windows)
         rows = self._running.decode_rows()
         self._turn_pages(step, rows)
         if self._out_of_pages:  # some were preempted
             rows = self._running.decode_rows()
         step.add_decode_rows(rows, previous)  # a step always has room for these
         self._running.advance_decodes(rows)
-        if self._states:
-            self._states.add_decode_rows(rows.slots)
-        if self._running.prefilling or self._next_in_queue():
+        if self._cache.states:
+            self._cache.states.add_decode_rows(rows.slots)
+        if self._running.prefilling or self._waiting.head():
             self._schedule_prefills(step)
         elif self._drafter and (drafts := self._drafter.propose(rows.sequences, step.plan.tokens)):
             self._schedule_drafts(step, rows, drafts)
         self.counters.computed_tokens += step.num_decodes
-        plan = step.finish(*self._kv_cache.take_page_copies())
-        if self._states:
-            self._states.finish(plan)
+        plan = step.finish(*self._cache.kv.take_page_copies())
+        if self._cache.states:
+            self._cache.states.finish(plan)
         self._prefilled = step.prefilled
 
         if not step.num_rows and not len(plan.new_pages):
@@ -247,43 +233,32 @@ class Scheduler:
             if sequence.slot == NO_SLOT:
                 continue
             position = int(rows.positions[row])
-            self._leave_page(sequence, position)
+            self._cache.leave_page(sequence, position)
             if position < sequence.page_table.capacity:
                 continue
-            while sequence.slot != NO_SLOT and not self._kv_cache.can_append_page():
+            while sequence.slot != NO_SLOT and not self._cache.kv.can_append_page():
                 self._preempt_newest()
                 self._out_of_pages = True
             if sequence.slot != NO_SLOT:
-                self._kv_cache.append_page(sequence.page_table)
+                self._cache.kv.append_page(sequence.page_table)
                 step.add_last_page(sequence)
-
-    def _leave_page(self, sequence: Sequence, position: int) -> None:
-        """Publishes what a sequence has decoded up to the start of a page, and lets go of what it no longer needs."""
-        table = sequence.page_table
-        self._kv_cache.publish(table, sequence.tokens, sequence.prompt_length, position, position)
-        # The frontend finds a stop string a few steps late, so the next turn may go on from the page before.
-        if self._windows:
-            margin = self.limits.page_tokens if sequence.params.stop else 0
-            self._windows.slide(table, position - margin, sequence.prompt_length)
-        if self._states and sequence.params.stop:
-            self._states.checkpoint(sequence, position)
 
     def _schedule_drafts(self, step: StepBuilder, rows: DecodeRows, drafts: list[list[int]]) -> None:
         """Adds the draft tokens that there is memory for. They count as computed only once they are accepted."""
-        if self._states:
-            self._states.trim_drafts(drafts)
+        if self._cache.states:
+            self._cache.states.trim_drafts(drafts)
         for sequence, position, draft in zip(rows.sequences, rows.positions.tolist(), drafts, strict=True):
             table = sequence.page_table
             start = position + 1
             # Drafts leave a free page for each running sequence, so that they cause no preemption.
-            while start + len(draft) > table.capacity and self._kv_cache.can_append_page(len(self._running)):
-                self._kv_cache.append_page(table)
+            while start + len(draft) > table.capacity and self._cache.kv.can_append_page(len(self._running)):
+                self._cache.kv.append_page(table)
                 step.add_last_page(sequence)
             del draft[table.capacity - start :]
             self.counters.drafted_tokens += len(draft)
         step.add_draft_rows(drafts)
-        if self._states:
-            self._states.add_draft_rows(rows.slots, drafts)
+        if self._cache.states:
+            self._cache.states.add_draft_rows(rows.slots, drafts)
 
     def _schedule_prefills(self, step: StepBuilder) -> None:
         """Goes on with unfinished prefills, and then admits sequences from the queue.
@@ -305,7 +280,7 @@ class Scheduler:
         if self._out_of_pages:
             return
         while True:
-            candidate = self._next_beside_scoring(scoring) if scoring else self._next_in_queue()
+            candidate = self._next_beside_scoring(scoring) if scoring else self._waiting.head()
             if candidate is None or not self._admit(step, candidate):
                 return
 
@@ -321,7 +296,7 @@ class Scheduler:
             free_outputs = math.ceil(free_outputs / 2)
 
         start = self._running.num_computed_tokens(sequence)
-        max_stop = self._states.max_chunk_stop(sequence) if self._states else len(tokens)
+        max_stop = self._cache.states.max_chunk_stop(sequence) if self._cache.states else len(tokens)
         stop = min(max_stop, start + free_rows)
         forced: list[int] = []
         if sequence.scores_prompt:
@@ -333,9 +308,7 @@ class Scheduler:
             forced.append(DRAW)
 
         step.add_prefill_rows(sequence, start, stop, forced)
-        if self._states:
-            self._states.add_prefill_rows(sequence, start, stop)
-        self._publish(sequence, start, stop)
+        self._cache.publish_chunk(sequence, start, stop)
         self._running.advance_prefill(sequence, stop)
         self.counters.computed_tokens += stop - start
         return stop == max_stop >= len(tokens) - 1  # a last token that is left over joins the next step's decodes
@@ -346,80 +319,33 @@ class Scheduler:
             return False
         limits = self.limits
         headroom = min(len(self._running) * limits.num_groups, limits.pages // 16)  # or it would soon be preempted
-        if self._is_still_blocked(sequence, headroom):
+        if self._cache.is_still_blocked(sequence, headroom):
             self._out_of_pages = True
             return False
-        length = len(sequence.tokens)
-        match = self._match_prefix(sequence)
+        match = self._cache.match_prefix(sequence)
         if not match.is_ready and match.num_tokens < sequence.prompt_length - 1:
             return False  # its siblings would not find the rest of its prompt, so it starts when its state is there
-        num_states = self._states.num_states_needed(sequence, match) if self._states else 0
-        page_table = None if self._lacks_states(num_states) else self._kv_cache.allocate(match, length, headroom)
+        page_table = self._cache.allocate(sequence, match, headroom)
         if page_table is None:
-            self._blocked = (sequence, self._kv_cache.num_pages_needed(match, length), num_states)
             self._out_of_pages = True
             return False
 
-        self._blocked = None
-        del self._waiting[sequence.id]
+        del self._waiting.by_id[sequence.id]
         sequence.start(page_table, limits.restart_length)
         self._running.add(sequence, match.num_tokens)
         step.add_new_sequence(sequence)
-        if self._states:
-            has_pages_to_share = match.num_tokens + limits.page_tokens < sequence.prompt_length
-            self._states.start(sequence, match, self._next_other_prompt(sequence) if has_pages_to_share else None)
+        if self._cache.states:
+            self._cache.states.start(sequence, match, self._waiting)
         if not match.is_ready:  # it joins the next step
             self._running.advance_prefill(sequence, match.num_tokens)
             return True
         return self._schedule_prefill_chunk(step, sequence)
 
-    def _match_prefix(self, sequence: Sequence) -> PrefixMatch:
-        length = len(sequence.tokens)
-        cache_salt = self.limits.cache_salt(length, sequence.max_length) if self.limits.cache_salt else None
-        # A token whose logits are needed has to be computed, even if its KV is cached.
-        num_reusable_tokens = 0 if sequence.scores_prompt else length - 1
-        return (self._states or self._kv_cache).match_prefix(sequence.tokens, num_reusable_tokens, cache_salt)
-
-    def _lacks_states(self, count: int) -> bool:
-        return self._states is not None and count > self._states.num_free_states
-
-    def _is_still_blocked(self, sequence: Sequence, headroom: int) -> bool:
-        """Returns whether a sequence still lacks the memory that it lacked, which saves looking its prefix up again.
-
-        Every admission clears the record. It may come to need less in other ways, and then starts a little late.
-        """
-        if self._blocked is None:
-            return False
-        blocked, num_pages, num_states = self._blocked
-        lacks_pages = num_pages + headroom > self._kv_cache.num_free_pages
-        return sequence is blocked and (lacks_pages or self._lacks_states(num_states))
-
-    def _may_admit(self, sequence: Sequence) -> bool:
-        return self._admit_below is None or sequence.id < self._admit_below
-
-    def _next_in_queue(self) -> Sequence | None:
-        """Returns the head of the queue, unless admission is closed to it."""
-        first = next(iter(self._waiting.values()), None)
-        return first if first and self._may_admit(first) else None
-
     def _next_beside_scoring(self, scoring: Sequence) -> Sequence | None:
         """Returns the first waiting sequence that may start while this one's prompt is being scored."""
         if len(self._running) > _FRACTION_BESIDE_SCORING * self.limits.max_running:
             return None
-        for sequence in itertools.islice(self._waiting.values(), _LOOKAHEAD):
-            if not self._may_admit(sequence):
-                return None
-            if not sequence.scores_prompt and sequence.prompt_hash != scoring.prompt_hash:
-                return sequence
-        return None
-
-    def _next_other_prompt(self, sequence: Sequence) -> "array[int] | None":
-        """Returns the tokens of the first waiting sequence whose prompt is not this one's."""
-        waiting = itertools.islice(self._waiting.values(), _LOOKAHEAD)
-        return next((other.tokens for other in waiting if other.prompt_hash != sequence.prompt_hash), None)
-
-    def _publish(self, sequence: Sequence, start: int, stop: int) -> None:
-        self._kv_cache.publish(sequence.page_table, sequence.tokens, sequence.prompt_length, start, stop)
+        return self._waiting.first_beside_scoring(scoring)
 
     # Taking a step's output.
 
@@ -452,12 +378,12 @@ class Scheduler:
         for sequence in owners:
             position = self._running.num_computed_tokens(sequence)
             if position % self.limits.page_tokens == 0:
-                self._leave_page(sequence, position)
+                self._cache.leave_page(sequence, position)
             self._running.advance_by_draft_token(sequence)
-            if self._states:
-                self._states.accept_draft_token(sequence.slot)
-        if self._states:
-            self._states.drop_draft_states()
+            if self._cache.states:
+                self._cache.states.accept_draft_token(sequence.slot)
+        if self._cache.states:
+            self._cache.states.drop_draft_states()
 
     def _finish_or_restart(self, sequence: Sequence, error: str | None) -> list[SampleDelta]:
         """Takes a sequence that cannot go on out of the batch. Returns its delta, if one is due."""
@@ -473,13 +399,8 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         """Takes back a sequence's slot, pages and state. Its full pages and its state stay in the prefix cache."""
-        num_computed_tokens = self._running.num_computed_tokens(sequence)
-        if self._states:
-            self._states.free(sequence, num_computed_tokens)
-        num_stored_tokens = min(num_computed_tokens, len(sequence.tokens))
-        self._publish(sequence, num_stored_tokens, num_stored_tokens)
+        self._cache.free(sequence, self._running.num_computed_tokens(sequence))
         self._running.remove(sequence)
-        self._kv_cache.free(sequence.page_table)
         sequence.note_version(self._weight_version)
 
     def _preempt_newest(self) -> None:
@@ -489,5 +410,4 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         """Puts a running sequence back at the head of the queue."""
         self._stop_running(sequence)
-        self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=False)
+        self._waiting.put_first(sequence)

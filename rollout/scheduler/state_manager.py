@@ -20,10 +20,11 @@ from collections.abc import Hashable
 import numpy as np
 
 from rollout.protocol.step import NO_STATE, StepPlan
-from rollout.scheduler.config import SchedulerConfig
+from rollout.scheduler.config import LEAST_STATES, SchedulerConfig
 from rollout.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
 from rollout.scheduler.page_pool import PagePool, PrefixId
 from rollout.scheduler.sequence import Sequence
+from rollout.scheduler.waiting_queue import WaitingQueue
 
 _TEMPLATE_TOKENS = 8  # at most this many, such as an opened <think>, end a prompt and are missing from the next turn's
 _CHECKPOINTS = 2  # a stop string may end just before the latest
@@ -50,6 +51,10 @@ class StateManager:
         # stays until its state is given out again, so it is only a hint of where to look.
         self._tail_lengths: dict[PrefixId, dict[int, int]] = {}
         self._page_id_by_state: dict[int, PrefixId] = {}
+        # The states that waiting sequences will resume from, by sequence id and with a reference each. Without that,
+        # the turns at the head of the queue would evict the states of those behind them.
+        self._reserved: dict[int, int] = {}
+        self._least_free = max(LEAST_STATES, limits.states_at(limits.first_pages) // 8)  # while any are reserved
 
         # By slot:
         self._own = np.full(limits.max_running, NO_STATE, np.int32)
@@ -70,8 +75,9 @@ class StateManager:
         return self._pool.num_free_pages
 
     @property
-    def num_used_states(self) -> int:
-        return len(self._pool.usable) - self.num_free_states
+    def num_running_states(self) -> int:
+        """The number of states that the running sequences hold between steps."""
+        return len({*self._own.tolist(), *self._sources.tolist()} - {NO_STATE})
 
     # Admission.
 
@@ -94,6 +100,16 @@ class StateManager:
         assert empty
         return empty._replace(num_shared_tokens=num_shared_tokens)
 
+    def reserve(self, sequence: Sequence, match: PrefixMatch) -> None:
+        """Keeps a waiting sequence's matched state from being evicted, unless few would be left for admissions."""
+        if match.state != NO_STATE and self.num_free_states > self._least_free:
+            self._pool.retain([match.state])
+            self._reserved[sequence.id] = match.state
+
+    def cancel_reservation(self, sequence: Sequence) -> None:
+        if sequence.id in self._reserved:
+            self._pool.release([self._reserved.pop(sequence.id)])
+
     def num_states_needed(self, sequence: Sequence, match: PrefixMatch) -> int:
         """Returns how many free states an admission takes: its own, an idle source, and one to save for siblings."""
         needed = 1 + self._pool.count_free([match.state])
@@ -101,19 +117,22 @@ class StateManager:
             needed += 1
         return needed
 
-    def start(self, sequence: Sequence, match: PrefixMatch, next_prompt: "array[int] | None") -> None:
-        """Gives a state to a sequence that has just got its slot. `next_prompt` is the first other one in the queue."""
+    def start(self, sequence: Sequence, match: PrefixMatch, waiting: WaitingQueue) -> None:
+        """Gives a state to a sequence that has just got its slot, and chooses where its prefill saves others."""
         if match.state != NO_STATE:
             self._pool.retain([match.state])
+        self.cancel_reservation(sequence)
         self._sources[sequence.slot] = match.state
         self._own[sequence.slot] = self._allocate()
 
         fork_length = sequence.prompt_length - 1
         page_tokens = self._limits.page_tokens
         lengths = [match.num_shared_tokens]
-        if next_prompt:
-            lengths.append(_common_length(sequence.tokens, next_prompt))
-        if self._limits.saves_within_runs:  # otherwise it would cost every prompt a step
+        if match.num_tokens + page_tokens <= fork_length and (other := waiting.first_with_other_prompt(sequence)):
+            lengths.append(_common_length(sequence.tokens, other.tokens))
+        # A match that ends within a page is an earlier turn's whole prompt or answer, so this template drops neither.
+        # And if the chunk had to be cut for this save, it would cost every prompt a step.
+        if match.partial_page is None and self._limits.saves_within_runs:
             lengths.append(sequence.prompt_length - _TEMPLATE_TOKENS)
         points = {fork_length, *(length // page_tokens * page_tokens for length in lengths)}
         self._save_points[sequence.slot] = sorted(each for each in points if match.num_tokens < each <= fork_length)
@@ -185,6 +204,9 @@ class StateManager:
         self._pool.release([state for state in self._held if state != NO_STATE])
         self._held.clear()
         self._unfinished_prefixes.clear()
+        while self._reserved and self.num_free_states < self._least_free:
+            _, state = self._reserved.popitem()  # the last to be needed
+            self._pool.release([state])
 
     # Between steps, or before a step has any rows.
 
@@ -230,7 +252,8 @@ class StateManager:
         self._checkpoints.pop(slot, None)
 
     def use_states(self, usable: range) -> dict[int, int]:
-        """Keeps to these states from now on, which must be at least `num_used_states`. Returns the moves to make."""
+        """Keeps to these states from now on, which must be at least `num_running_states`. Returns the moves."""
+        self._cancel_reservations()
         moves = self._pool.use_pages(usable)
         for source, target in moves.items():
             self._own[self._own == source] = target
@@ -243,7 +266,12 @@ class StateManager:
 
     def reset_prefix_cache(self) -> None:
         """Drops the saved states. Running sequences keep theirs."""
+        self._cancel_reservations()
         self._pool.clear_index()
+
+    def _cancel_reservations(self) -> None:
+        self._pool.release(reversed(self._reserved.values()))
+        self._reserved.clear()
 
     def _allocate(self) -> int:
         state = self._pool.allocate()

@@ -175,7 +175,7 @@ class Simulation:
             for group, window in enumerate((NEVER, *self.limits.windows)):
                 for earlier in range(max(0, start + 1 - window), len(prefix)):
                     page = self.page(group, slot, earlier)
-                    assert page >= self.limits.pages or self.scheduler._kv_cache._pool._ref_counts[page]
+                    assert page >= self.limits.pages or self.scheduler._cache.kv._pool._ref_counts[page]
                     owner, stored, version, salt = self.cells[page][earlier % PAGE]
                     assert (owner, stored, salt) == (group, prefix[: earlier + 1], self.salts[slot])
                     assert version == self.version or self.seeds[slot] in self.may_be_stale
@@ -211,10 +211,10 @@ class Simulation:
 
     def spoil_empty_memory(self):
         """Makes a read of what the scheduler has let go of fail at once, and not only if it is overwritten first."""
-        for page in self.scheduler._kv_cache._pool._empty:
+        for page in self.scheduler._cache.kv._pool._empty:
             self.cells.pop(page, None)
         if self.limits.states:
-            for state in self.scheduler._states._pool._empty:
+            for state in self.scheduler._cache.states._pool._empty:
                 self.states.pop(state, None)
 
     def drain(self):
@@ -225,8 +225,8 @@ class Simulation:
         assert not self.scheduler.has_work
         self.finish_steps(0)
         assert self.scheduler.kv_tokens_used == self.scheduler.kv_tokens_unshared == 0
-        assert not any(self.scheduler._kv_cache._prefix_pool._ref_counts)
-        assert not self.limits.states or self.scheduler._states.num_used_states == 0
+        assert not any(self.scheduler._cache.kv._prefix_pool._ref_counts)
+        assert not self.limits.states or not any(self.scheduler._cache.states._pool._ref_counts)
         for sample_id, result in self.results.items():
             prompt, params = self.requests[sample_id]
             for index, token in enumerate(result.token_ids):

@@ -66,8 +66,8 @@ def play(rng, model):
             options = {"prompt_logprobs": event < 0.02, "stop": rng.choice([(), "."])}
             run.submit(prompt, n=rng.choice([1, 1, 2, 4]), max_tokens=rng.choice([1, 3, 9, 25]), **options)
         elif event < 0.24:
-            running = list(run.scheduler.lengths_of_running(only_with_output=False))
-            run.collect(run.scheduler.end(rng.sample(running, min(1, len(running))), "abort"))
+            unfinished = [sample_id for sample_id, result in run.results.items() if not result.finish_reason]
+            run.collect(run.scheduler.end(rng.sample(unfinished, min(2, len(unfinished))), "abort"))
         elif event < 0.26:
             run.sync(keep=event < 0.25)
         elif event < 0.29:
@@ -117,6 +117,18 @@ def test_a_later_turn_computes_only_its_new_tokens_once_for_its_group(model, dra
         _, answer = computed_by(run, prompt, max_tokens=30, ignore_eos=ignore_eos)
         computed, _ = computed_by(run, [*prompt, *answer, 1, 2, 3, 4, 5], n=3)
         assert computed - (4 + 3) in (0, 1)  # the answer's last token has been computed if a step was planned ahead
+
+
+@pytest.mark.parametrize("model", WITH_STATES)
+def test_turns_at_the_head_of_the_queue_do_not_evict_the_states_of_those_behind_them(model):
+    run = roomy(model, pages=1000, max_model_len=128, max_running=16, states=24)
+    episodes = [[episode] * 14 for episode in range(16)]
+    for turn in range(3):
+        before = run.scheduler.counters.computed_tokens
+        ids = [run.submit(episode, max_tokens=20, ignore_eos=True) for episode in episodes]
+        run.drain()
+        assert not turn or run.scheduler.counters.computed_tokens - before == 16 * (13 + 20)
+        episodes = [episode + run.results[i].token_ids + [1] * 13 for episode, i in zip(episodes, ids, strict=True)]
 
 
 @pytest.mark.parametrize("model", ["windows", "only windows"])
