@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rollout import InvalidRequest, InvalidState, Sample, SamplingParams
 from rollout.client.asynchronous import AsyncApi
-from rollout.frontend.chat_template import checked_message, continues_final_message, render_chat
+from rollout.frontend.chat_template import checked_message, continues_final_message, render_chat, tokenizer_of
 from rollout.frontend.detokenizer import REPLACEMENT, Detokenizer, Vocabulary
 from rollout.protocol.chats import clean_messages, clean_tools
 from rollout.protocol.masks import SamplingMask
@@ -27,8 +27,8 @@ class Episode:
     """
 
     def __init__(self, tokenizer: Any, messages: Messages, **template_options: Any) -> None:
-        """`template_options`, such as `tools`, go to the tokenizer's `apply_chat_template`."""
-        self._tokenizer = tokenizer
+        """`tokenizer` may be a processor. `template_options`, such as `tools`, go to its `apply_chat_template`."""
+        self._tokenizer = tokenizer_of(tokenizer)
         self._options = template_options | {"tools": clean_tools(template_options.get("tools"))}
         self._unanswered: list[int] | None = []  # tokens that wait for the model's turn; None right after one
         self.messages = clean_messages(messages)

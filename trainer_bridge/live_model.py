@@ -87,7 +87,7 @@ def find_tokenizer(model: nn.Module, trust_remote_code: bool) -> str | None:
     if not folder or (Path(source).is_dir() and not has_tokenizer(folder)):
         return None
     vocab_size = config.get_text_config().vocab_size
-    if vocab_size == _saved_vocab_size(folder):  # any rows beyond the tokenizer are its makers' padding
+    if vocab_size == _saved_vocab_size(folder, config):  # any rows beyond the tokenizer are its makers' padding
         return source
 
     from transformers import AutoTokenizer  # late, as it takes seconds to import
@@ -115,9 +115,10 @@ def _local_folder(source: str) -> Path | None:
     return None
 
 
-def _saved_vocab_size(folder: Path) -> int | None:
+def _saved_vocab_size(folder: Path, config: Any) -> int | None:
     if not (folder / "config.json").is_file():
         return None
     saved = json.loads((folder / "config.json").read_bytes())
-    vocab_size: int | None = (saved.get("text_config") or saved).get("vocab_size")
+    default = getattr(type(config.get_text_config()), "vocab_size", None)  # which a text config may leave out
+    vocab_size: int | None = (saved.get("text_config") or saved).get("vocab_size", default)
     return vocab_size

@@ -1,6 +1,9 @@
 """The one place where a chat is rendered as a prompt."""
 
+import copy
+import functools
 import itertools
+import re
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 from rollout.protocol.chats import clean_messages
 
 _MAX_ROLES = 32
+_MEDIA_PART = re.compile(r"(input_)?(image|video|audio)(_url)?")
 
 
 def render_chat(tokenizer: Any, messages: Any, first_checked: int = 0, /, **options: Any) -> str:
@@ -20,8 +24,14 @@ def render_chat(tokenizer: Any, messages: Any, first_checked: int = 0, /, **opti
     messages = [checked_message(message) for message in clean_messages(messages)]
     options["continue_final_message"] = continues_final_message(messages, options)
     options.setdefault("add_generation_prompt", not options["continue_final_message"])
+    needs_parts = False
+    if getattr(tokenizer, "chat_template", None):  # Mistral's own tokenizer renders chats without one
+        template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        needs_parts = _needs_parts(tokenizer, template)
 
     def render(messages: list[dict[str, Any]], **changes: Any) -> str:
+        if needs_parts:
+            messages = [_in_parts(message) for message in messages]
         return str(tokenizer.apply_chat_template(messages, **options | changes | {"tokenize": False}))
 
     messages = _with_calls_shown(messages, render)
@@ -30,6 +40,42 @@ def render_chat(tokenizer: Any, messages: Any, first_checked: int = 0, /, **opti
         raise ValueError("this model's chat template has no place for tools")
     _check_roles_are_shown(messages, first_checked, chat, render)
     return chat
+
+
+def tokenizer_of(processor: Any) -> Any:
+    """Returns a multimodal processor's tokenizer, with the processor's chat template. A tokenizer is its own."""
+    if hasattr(processor, "encode"):
+        return processor
+    tokenizer = copy.copy(processor.tokenizer)
+    use_processors_template(tokenizer, processor.chat_template)
+    return tokenizer
+
+
+def use_processors_template(tokenizer: Any, template: Any) -> None:
+    """Gives a tokenizer its processor's template, if there is one. Its own stays for tools, which that may not show."""
+    if isinstance(template, str) and isinstance(tokenizer.chat_template, str) and "tools" not in template:
+        tokenizer.chat_template = {"default": template, "tool_use": tokenizer.chat_template}
+    elif template:
+        tokenizer.chat_template = template
+
+
+@functools.lru_cache(8)
+def _needs_parts(tokenizer: Any, template: str) -> bool:
+    """Says whether a template shows text only if it is in a list of parts, as many multimodal ones do."""
+    message = {"role": "user", "content": secrets.token_hex(8)}
+
+    def shows(given: dict[str, Any]) -> bool:
+        try:
+            return message["content"] in tokenizer.apply_chat_template([given], chat_template=template, tokenize=False)
+        except Exception:  # a template is code, and can raise anything
+            return False
+
+    return not shows(message) and shows(_in_parts(message))
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _check_roles_are_shown(
@@ -103,11 +149,20 @@ def checked_message(message: dict[str, Any]) -> dict[str, Any]:
     if "role" not in message or not {"content", "tool_calls"} & message.keys():
         raise ValueError(f"a chat message needs a 'role' and a 'content', but got {message!r:.80}")
     parts = message.get("content")
+    if isinstance(parts, list):
+        _refuse_media(parts)
     if not isinstance(parts, list) or (message["role"] == "tool" and not _are_text(parts)):  # a tool's own list
         return message
     if not _are_text(parts):
         raise ValueError(f"a message's content can have only parts of the type 'text', but got {parts!r:.80}")
     return message | {"content": "\n".join(part["text"] for part in parts)}
+
+
+def _refuse_media(parts: list[Any]) -> None:
+    for part in parts:
+        kind = str(part.get("type")) if isinstance(part, dict) else ""
+        if _MEDIA_PART.fullmatch(kind):
+            raise ValueError(f"the engine takes only text, also for a multimodal model, but a message has {kind!r}")
 
 
 def _are_text(parts: list[Any]) -> bool:

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rollout.frontend.chat_template import needs_special_tokens, render_chat
+from rollout.frontend.chat_template import needs_special_tokens, render_chat, use_processors_template
 from rollout.frontend.detokenizer import Detokenizer
 from rollout.frontend.stop_strings import may_complete
 from rollout.frontend.vocabulary import TokenTable, Vocabulary
@@ -15,6 +16,7 @@ from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.sampling_params import SamplingParams
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+_PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
 _TEMPLATE_SETTINGS = {"add_generation_prompt", "continue_final_message", "documents"}
 _CHARACTERS_AT_ONCE = 2**18
 _REMEMBERED_STOP_LISTS = 16
@@ -24,6 +26,13 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in _TOKENIZER_FILES)
 
 
+def _processors_template(folder: Path) -> str | None:
+    """Returns the chat template that a multimodal processor finds in a folder, and a tokenizer does not."""
+    files = [folder / name for name in _PROCESSOR_FILES]
+    templates = (json.loads(file.read_bytes()).get("chat_template") for file in files if file.is_file())
+    return next(filter(None, templates), None)
+
+
 class Tokenizer:
     """Owns the frontend's transformers tokenizer. It tokenises prompts, and makes their samples' detokenizers."""
 
@@ -31,6 +40,7 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        use_processors_template(self._tokenizer, _processors_template(folder))
         # This also makes the first `encode`, which may change the tokenizer's settings and is unsafe beside a decode.
         self.vocabulary = Vocabulary(self._tokenizer)
         self.may_stop = functools.lru_cache(_REMEMBERED_STOP_LISTS)(self._may_stop)

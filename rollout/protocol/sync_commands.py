@@ -25,6 +25,14 @@ class Whole(msgspec.Struct, array_like=True):
     parts: list[str]
 
 
+def with_own_prefix(name: str, prefixes: dict[str, str]) -> str:
+    """Replaces the start of a name, if that is one of `prefixes`."""
+    for prefix, own_prefix in prefixes.items():
+        if name.startswith(prefix):
+            return own_prefix + name.removeprefix(prefix)
+    return name
+
+
 class Schema(msgspec.Struct):
     """The tensors that make a complete set of weights."""
 
@@ -34,11 +42,16 @@ class Schema(msgspec.Struct):
     may_round: bool
     dtypes: dict[str, str] = {}  # of the tensors that are kept as precisely as they are used, whatever `dtype` is
     wholes: dict[str, Whole] = {}  # fused tensors, by name
+    prefixes: dict[str, str] = {}  # how a multimodal model's names start, and how those in `shapes` do in their place
     ignored: list[str] = []  # patterns of other names, which checkpoints have and generation does not need
     adaptable: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each weight that can take an adapter
     adapter_dtype: str = "float32"
     may_round_adapters: bool = False  # `may_round` alone covers master weights, and not updates that are merged in
     model_config: dict[str, Any] = {}  # the fields of the model's config that change its maths
+
+    def own_name(self, name: str) -> str:
+        """Returns the engine's name for a tensor of a multimodal model. Any other name is the engine's already."""
+        return with_own_prefix(name, self.prefixes)
 
     def canonical(self, name: str) -> str:
         """Returns the name in `shapes` that a tied name stands for. Any other name stands for itself."""
@@ -46,6 +59,7 @@ class Schema(msgspec.Struct):
 
     def part_names(self, name: str) -> list[str]:
         """Returns the parts of a fused tensor. Any other tensor is its own only part."""
+        name = self.own_name(name)
         return self.wholes[name].parts if name in self.wholes else [name]
 
 

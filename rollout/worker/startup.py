@@ -25,9 +25,10 @@ from rollout.protocol.outputs import ModelInfo
 from rollout.protocol.worker import Followers, Ready, WorkerSettings
 from rollout.scheduler.scheduler import Scheduler
 from rollout.scheduler.speculation import Drafter
-from rollout.sync.checkpoint.checkpoint import Checkpoint, ServedModel
+from rollout.sync.checkpoint.checkpoint import Checkpoint
 from rollout.sync.checkpoint.folders import ADAPTER_WEIGHTS, model_folders, named_base
 from rollout.sync.checkpoint.saved_files import SINGLE_FILE, weight_files
+from rollout.sync.checkpoint.served_model import ServedModel
 from rollout.utils.zmq_endpoints import address_of
 from rollout.weights.layout import DTYPES
 from rollout.weights.model_config import config_fields
@@ -77,6 +78,9 @@ def serve(settings: WorkerSettings, frontend_link: FrontendLink) -> None:
     plan = plan_memory(options, config, ops, sizes.free, sizes.total)
     model = model_of(config, shard)
     store = _allocate_weights(options, model, ops, plan)
+    served = _served(model)
+    with heartbeat.doing("reading the model's names", patient=True):
+        served.add_other_names(store.schema)
     with heartbeat.doing("compiling kernels", patient=True):
         check_kernels(resources.make_ops(options, config, dtype), config, shard)
         runner = ModelRunner(model, ops, plan.limits, store, tp_group)
@@ -86,7 +90,7 @@ def serve(settings: WorkerSettings, frontend_link: FrontendLink) -> None:
         scheduler = _make_scheduler(options, plan) if settings.rank == 0 else None
 
     worker = Worker(runner, MemoryManager(runner, store, tp_group, plan.growth), heartbeat)
-    receiver = WeightReceiver(settings, _served(model), store, resources.device, plan.bucket_bytes, frontend_link)
+    receiver = WeightReceiver(settings, served, store, resources.device, plan.bucket_bytes, frontend_link)
     inbox = settings.endpoints.inbox(zmq.Context[zmq.Socket].instance(), f"loop-{settings.rank}")
     info = _model_info(options, config, plan, store, resources)
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a step
@@ -170,7 +174,7 @@ def _open_checkpoint(model: str, folder: Path) -> Checkpoint:
 
 
 def _served(model: Model) -> ServedModel:
-    return ServedModel(model.config.transformers_config, model.embedding_name, model.head_name)
+    return ServedModel(model.config.transformers_config, model.embedding_name, model.head_name, model.config.is_native)
 
 
 def _fit_to_checkpoint(settings: WorkerSettings, config: ModelConfig, shard: Shard) -> tuple[ModelConfig, torch.dtype]:
@@ -179,8 +183,10 @@ def _fit_to_checkpoint(settings: WorkerSettings, config: ModelConfig, shard: Sha
     checkpoint = _open_checkpoint(settings.options.model, folder)
     if changes := checkpoint.config_changes(_served(model_of(config, shard))):
         config = read_config(folder, settings.options.trust_remote_code, **changes)
-    if checkpoint.adapter_pairs and checkpoint.needs_float32(model_of(config, shard).layout):
-        return config, torch.float32
+    if checkpoint.adapter_pairs:
+        model = model_of(config, shard)
+        if checkpoint.needs_float32(model.layout, _served(model)):
+            return config, torch.float32
     return config, checkpoint.dtype
 
 

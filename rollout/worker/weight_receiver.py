@@ -27,7 +27,7 @@ from rollout.protocol.receiver import (
 )
 from rollout.protocol.sync_commands import Ring
 from rollout.protocol.worker import WorkerSettings
-from rollout.sync.checkpoint.checkpoint import ServedModel
+from rollout.sync.checkpoint.served_model import ServedModel
 from rollout.sync.transport.base import ReceiverContext, Result, TransportReceiver
 from rollout.sync.transport.broadcast import BroadcastReceiver
 from rollout.sync.transport.disk import DiskReceiver

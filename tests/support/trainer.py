@@ -166,6 +166,26 @@ def sharded_parts():
     dist.destroy_process_group()
 
 
+def sharded_multimodal():
+    """A multimodal model under FSDP2, and with an adapter under FSDP."""
+    import torch.distributed as dist
+
+    from support import assert_serves
+    from support.adapters import adapted
+    from support.multimodal import tiny_llava
+    from support.sharded_models import sharded
+
+    dist.init_process_group("gloo")
+    with RolloutClient.launch(sharded(tiny_llava(), "fsdp2")) as client:
+        assert_serves(client, tiny_llava())
+        dist.barrier()
+        whole, own = (adapted(tiny_llava(1), target_modules="all-linear") for _ in range(2))
+        client.update_weights(sharded(own, "fsdp1-lora"))
+        assert_serves(client, whole)
+        dist.barrier()
+    dist.destroy_process_group()
+
+
 def from_afar(url, folder):
     """Chats, broadcasts new weights and chats again. Then it waits for a long call to fail, and prints why."""
     from transformers import AutoModelForCausalLM

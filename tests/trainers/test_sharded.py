@@ -59,6 +59,12 @@ def test_packed_fused_and_adapted_tensors_are_cut_where_they_are_sharded():
 
 
 @slow
+def test_a_sharded_multimodal_model_launches_and_syncs():
+    with trainer_ranks(2, "sharded-multimodal") as trainers:
+        assert [trainer.wait() for trainer in trainers] == [0, 0]
+
+
+@slow
 def test_the_ranks_of_a_sharded_model_launch_one_engine():
     with trainer_ranks(2, "launch-sharded") as trainers:
         assert [trainer.wait() for trainer in trainers] == [0, 0]

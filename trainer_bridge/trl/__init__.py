@@ -6,7 +6,7 @@ from typing import Any
 import trl
 
 from rollout import InvalidRequest
-from rollout.frontend.chat_template import needs_special_tokens, render_chat
+from rollout.frontend.chat_template import needs_special_tokens, render_chat, tokenizer_of
 from trainer_bridge.client import RolloutClient
 from trainer_bridge.trl.backend import Backend
 from trainer_bridge.trl.settings import check_importance_sampling
@@ -73,7 +73,7 @@ def rollout_func(client: RolloutClient | None = None, **options: Any) -> Callabl
 
 
 def _prompt_ids(trainer: Any, prompt: Any) -> list[int]:
-    tokenizer = trainer.processing_class
+    tokenizer = tokenizer_of(trainer.processing_class)
     if isinstance(prompt, str):
         return list(tokenizer.encode(prompt, add_special_tokens=needs_special_tokens(tokenizer, prompt)))
     # GRPOTrainer starts a new turn even after an assistant's message.

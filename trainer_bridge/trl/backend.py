@@ -89,7 +89,7 @@ class Backend(TrainerCallback):
     ) -> tuple[Any, ...]:
         """Answers as TRL's vLLM backend does. TRL has already repeated each prompt `num_generations` times."""
         if images and any(images):
-            raise InvalidRequest("The engine takes no images")
+            raise InvalidRequest("The engine takes no images: a multimodal model runs on text alone")
         with profiler or contextlib.nullcontext():
             completions = self.complete(prompts)
         logprobs = [[[logprob] for logprob in each.logprobs] for each in completions]
@@ -150,7 +150,7 @@ class Backend(TrainerCallback):
     @property
     def _intended_length(self) -> float:
         """The context length at which the user expects samples to be cut."""
-        positions = getattr(self._trainer.model.config, "max_position_embeddings", math.inf)
+        positions = getattr(self._trainer.model.config.get_text_config(), "max_position_embeddings", math.inf)
         return self._trainer.args.vllm_max_model_length or positions
 
     @property

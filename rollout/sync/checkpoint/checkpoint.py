@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 
 from rollout.protocol.errors import SyncError, some_of
 from rollout.protocol.sync_commands import Schema
@@ -21,9 +22,11 @@ from rollout.sync.checkpoint.folders import (
     read_json,
     subfolder_hint,
 )
+from rollout.sync.checkpoint.multimodal import is_multimodal
 from rollout.sync.checkpoint.saved_files import CONFIG, INDEX, SINGLE_FILE, FileWatch, check_one_save, weight_files
+from rollout.sync.checkpoint.served_model import ServedModel
 from rollout.sync.checkpoint.stored_names import ModelNames
-from rollout.sync.checkpoint.stored_tensors import StoredTensor, stored_in
+from rollout.sync.checkpoint.stored_tensors import FileTensor, StoredTensor, as_words, stored_in
 from rollout.sync.sources.adapter import Adapter
 from rollout.sync.sources.parts import in_parts
 from rollout.sync.sources.peft_updates import Merged, Source, TrainedTokens
@@ -32,14 +35,6 @@ from rollout.weights.layout import Layout, dtype_name, parse_dtype
 from rollout.weights.lora import DOWN
 from rollout.weights.model_config import check_same_config, config_fields, family_of
 from rollout.weights.validator import check_names
-
-
-class ServedModel(NamedTuple):
-    """What a checkpoint needs to know of the engine's model, beside its schema."""
-
-    config: Any  # transformers'
-    embedding_name: str
-    head_name: str
 
 
 class ComputedTensor(NamedTuple):
@@ -51,7 +46,7 @@ class ComputedTensor(NamedTuple):
     load: Callable[[range], Tensor]  # returns those rows
 
 
-Part = StoredTensor | ComputedTensor
+Part = FileTensor | ComputedTensor
 
 
 class Checkpoint:
@@ -83,23 +78,23 @@ class Checkpoint:
         """Returns the fields of the config that the tensors overrule: a resized vocabulary, or a head of its own."""
         changes: dict[str, Any] = {}
         tieable = [model.embedding_name, model.head_name]
-        in_adapter = [source for name, source in self.adapter_pairs if name in tieable]
-        if in_adapter and in_adapter[0].shape[0] != model.config.vocab_size:
+        in_adapter = [source for name, source in self._own_adapter_pairs(model) if name in tieable]
+        if in_adapter and in_adapter[0].shape[0] != model.config.get_text_config(decoder=True).vocab_size:
             changes["vocab_size"] = in_adapter[0].shape[0]
         if getattr(model.config, "tie_word_embeddings", False):
             if in_adapter:
                 tensors = [source for source in in_adapter if isinstance(source, Tensor)]
                 stay_tied = len(tensors) == 2 and torch.equal(*tensors)
             else:
-                embedding, head = map(self._find_in_base, tieable)
+                embedding, head = (self._find_in_base(name, model.other_names.prefixes) for name in tieable)
                 stay_tied = not embedding or not head or embedding.equals(head)
             if not stay_tied:
                 changes["tie_word_embeddings"] = False
         return changes
 
-    def needs_float32(self, layout: Layout) -> bool:
+    def needs_float32(self, layout: Layout, model: ServedModel) -> bool:
         """Says whether an update that PEFT keeps apart from its weight has to be merged, and would be rounded away."""
-        for name, source in self.adapter_pairs:
+        for name, source in self._own_adapter_pairs(model):
             first_part = layout.wholes[name].parts[0] if name in layout.wholes else name
             if isinstance(source, Merged):
                 stays_apart = source.plain_lora and first_part in layout.adaptable
@@ -112,8 +107,8 @@ class Checkpoint:
         config = model.config
         if (file := self.folders.holding(CONFIG) / CONFIG).is_file():
             config = _checked_config(file, model.config)
-        stored = self._base_parts(schema)
-        adapter_pairs = self.adapter_pairs
+        stored = self._base_parts(schema, model, config)
+        adapter_pairs = self._own_adapter_pairs(model)
         if getattr(config, "tie_word_embeddings", False):
             stored = _with_tied_copy(stored, model)
             adapter_pairs = self._tied_adapter_pairs(model)
@@ -153,32 +148,42 @@ class Checkpoint:
         self._modules_to_save = config.get("modules_to_save") or []
         self.adapter_pairs = Adapter(tensors, config).pairs(self._load_from_base)
 
-    def _find_in_base(self, name: str) -> StoredTensor | None:
-        names = ModelNames([name])
+    def _own_adapter_pairs(self, model: ServedModel) -> list[tuple[str, Source]]:
+        """Returns the adapter under the engine's names, without what it has for a multimodal model's towers."""
+        return [(own, source) for name, source in self.adapter_pairs if (own := model.own_name(name))]
+
+    def _find_in_base(self, name: str, prefixes: dict[str, str]) -> StoredTensor | None:
+        names = ModelNames([name], prefixes)
         return next((stored for stored in self._tensors if names.find(stored.name)), None)
 
     def _load_from_base(self, name: str) -> Tensor:
-        if not (stored := self._find_in_base(name)):
+        """Reads an embedding or a head. A multimodal model may keep it in another place on disk than in memory."""
+        ending = "." + ".".join(name.split(".")[-2:])
+        namesakes = [stored for stored in self._tensors if stored.name.endswith(ending)]
+        stored = namesakes[0] if len(namesakes) == 1 else self._find_in_base(name, {})
+        if not stored:
             raise SyncError(f"The adapter changes {name}, which the base in {self.folders.base} lacks")
         return stored.load()
 
     def _tied_adapter_pairs(self, model: ServedModel) -> list[tuple[str, Source]]:
         """PEFT gives a tied head the embedding's trained tokens, and saves them only once."""
-        sources = dict(self.adapter_pairs)
+        sources = dict(self._own_adapter_pairs(model))
         embedding = sources.get(model.embedding_name)
-        has_own_head = model.head_name.removesuffix(".weight") in self._modules_to_save
+        has_own_head = model.head_name.split(".")[-2] in self._modules_to_save
         if isinstance(embedding, Merged) and isinstance(embedding.updates[0], TrainedTokens) and not has_own_head:
             sources[model.head_name] = embedding
         return list(sources.items())
 
-    def _base_parts(self, schema: Schema) -> dict[str, StoredTensor]:
+    def _base_parts(self, schema: Schema, model: ServedModel, config: Any) -> dict[str, FileTensor]:
         """Cuts the base's tensors into the schema's. An unknown one that matters is kept, for `check_names`."""
-        names = ModelNames([*schema.shapes, *schema.aliases, *schema.wholes])
-        parts: list[StoredTensor] = []
+        names = ModelNames([*schema.shapes, *schema.aliases, *schema.wholes], schema.prefixes)
+        parts: list[FileTensor] = []
         skipped: list[str] = []
-        for stored in self._tensors:
+        for stored in _converted(self._tensors, names, schema, model, config):
             name = names.find(stored.name)
-            cuts = list(parts_of(schema, name or stored.name, stored.shape))
+            if name and isinstance(stored, StoredTensor) and stored.dtype == "I64":
+                stored = as_words(stored)
+            cuts = list(parts_of(schema, name or schema.own_name(stored.name), stored.shape))
             if not name and (not cuts or names.is_skippable(stored.name)):
                 skipped.append(stored.name)
                 continue
@@ -193,7 +198,31 @@ class Checkpoint:
         return by_name
 
 
-def _with_adapter(base: dict[str, StoredTensor], pairs: list[tuple[str, Source]], schema: Schema) -> dict[str, Part]:
+def _converted(
+    tensors: Sequence[FileTensor], names: ModelNames, schema: Schema, model: ServedModel, config: Any
+) -> Iterable[FileTensor]:
+    """Applies transformers' rules for loading a checkpoint with this `config`, where they may be needed.
+
+    A native text model's own table of names nearly always does, and that saves importing transformers' models.
+    """
+
+    def is_taken(stored: FileTensor) -> bool:
+        name = names.find(stored.name) or ""
+        shape = schema.wholes[name].shape if name in schema.wholes else schema.shapes.get(schema.canonical(name))
+        return stored.shape == shape
+
+    if model.has_own_code:
+        return tensors
+    if not is_multimodal(model.config):
+        config = model.config  # whose class also loads the language model out of a multimodal checkpoint
+        if model.is_native and any(names.find(stored.name) == model.embedding_name for stored in tensors):
+            return tensors
+    from rollout.sync.checkpoint import conversion, skeleton
+
+    return conversion.Conversion(config).apply(tensors, is_taken) if skeleton.has_language_model(config) else tensors
+
+
+def _with_adapter(base: dict[str, FileTensor], pairs: list[tuple[str, Source]], schema: Schema) -> dict[str, Part]:
     """Puts saved modules in place of the base's, adds LoRA factors, and merges the updates that cannot stay apart."""
     parts: dict[str, Part] = dict(base)
     for whole, source in pairs:
@@ -210,20 +239,26 @@ def _with_adapter(base: dict[str, StoredTensor], pairs: list[tuple[str, Source]]
 
 
 def _checked_config(file: Path, served: Any) -> Any:
-    """Reads a config with the class of the engine's own, so that no code from the folder runs, and compares them."""
+    """Reads a config, without running any code from its folder, and compares it with the engine's.
+
+    Either of the two may be a multimodal model's, and the other that of its language model.
+    """
     values = read_json(file)
     model_type = values.get("model_type", served.model_type)
+    config_class = type(served)
     if model_type not in (served.model_type, family_of(served)):
-        check_same_config({"model_type": served.model_type}, {"model_type": model_type}, str(file.parent))
+        if model_type not in CONFIG_MAPPING:
+            check_same_config({"model_type": served.model_type}, {"model_type": model_type}, str(file.parent))
+        config_class = CONFIG_MAPPING[model_type]
     try:
-        config = type(served).from_dict(values)
+        config = config_class.from_dict(values)
     except Exception as error:  # validators raise errors of their own
         raise SyncError(f"{file} cannot be read: {error}") from error
     check_same_config(config_fields(served), config_fields(config), str(file.parent))
     return config
 
 
-def _with_tied_copy(tensors: dict[str, StoredTensor], model: ServedModel) -> dict[str, StoredTensor]:
+def _with_tied_copy(tensors: dict[str, FileTensor], model: ServedModel) -> dict[str, FileTensor]:
     """A tied model is saved with only one of its embedding and its head. This adds the other."""
     for name, other in itertools.permutations([model.embedding_name, model.head_name]):
         if name in tensors and other not in tensors:
@@ -236,7 +271,7 @@ def _rows(values: Any, rows: range) -> Tensor:
     return part
 
 
-def _merged_rows(base: StoredTensor, merged: Merged, start: int, rows: range) -> Tensor:
+def _merged_rows(base: FileTensor, merged: Merged, start: int, rows: range) -> Tensor:
     """`base` is the part of the merged weight that has `start` values before it."""
     before = start + rows.start * math.prod(base.shape[1:])
     return Merged(base.load(rows), merged.updates, before)[:]

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -15,6 +16,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.core_model_loading import revert_weight_conversion
 
 from rollout.sync.checkpoint.multimodal import is_multimodal
 
@@ -59,6 +61,12 @@ def tower_paths(model: Any) -> list[str]:
     return list(_paths_beside(model, language_modules, prefix=""))
 
 
+def names_on_disk(model: Any, names: list[str]) -> list[str]:
+    """Returns the names under which `save_pretrained` writes these tensors, in no order."""
+    state_dict = model.state_dict()
+    return list(revert_weight_conversion(model, {name: state_dict[name].to("meta") for name in names}))
+
+
 def _paths_beside(module: nn.Module, kept: list[nn.Module], prefix: str) -> Iterator[str]:
     if module in kept:
         return
@@ -84,6 +92,7 @@ def _build(auto_class: Any, config: Any, **settings: Any) -> Any:
     def to_meta(module: nn.Module, name: str, value: nn.Parameter) -> Any:
         return value if value.is_meta else nn.Parameter(value.to("meta"), requires_grad=False)
 
-    settings.setdefault("trust_remote_code", False)
+    # Another dtype would be torch's default meanwhile, also on the thread that runs the model.
+    settings = {"dtype": torch.float32, "trust_remote_code": False} | settings
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         return auto_class.from_config(copy.deepcopy(config), **settings).eval()

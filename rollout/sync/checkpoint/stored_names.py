@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from rollout.protocol.sync_commands import with_own_prefix
 from rollout.sync.sources.unwrap import checkpoint_name
 
 # The attributes under which PEFT, DDP and TRL's value-head and PPO wrappers keep the model.
@@ -15,7 +16,9 @@ _NUMBER = re.compile(r"\.\d+\.")
 class ModelNames:
     """The names under which a model takes tensors."""
 
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, names: Collection[str], prefixes: dict[str, str]) -> None:
+        """`prefixes` are those of a multimodal model, as in `Schema`."""
+        self._prefixes = prefixes
         self._names = set(names)
         self._roots = sorted({name.partition(".")[0] for name in names if name.count(".") > 1})
         self._modules = {name.rpartition(".")[0] for name in names}
@@ -49,4 +52,5 @@ class ModelNames:
         while len(parts) > 1 and parts[0] in _WRAPPERS:
             parts = parts[1:]
             names.append(".".join(parts))
-        return names + [f"{root}.{names[-1]}" for root in self._roots]  # a model that was saved without its head
+        names += [f"{root}.{names[-1]}" for root in self._roots]  # a model that was saved without its head
+        return [with_own_prefix(name, self._prefixes) for name in names]

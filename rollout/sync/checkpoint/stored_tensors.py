@@ -1,7 +1,9 @@
 """Tensors in safetensors files. They are read, never mapped: a mapped file that is overwritten ends the process."""
 
+import functools
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -10,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rollout.protocol.errors import SyncError
+from rollout.weights.fused import cut_tensor
+from rollout.weights.integers import WORDS, to_words
 from rollout.weights.layout import parse_dtype
 
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
@@ -52,6 +56,37 @@ class StoredTensor(NamedTuple):
         step = max(1, _COMPARED_VALUES // math.prod(self.shape[1:]))
         runs = (rows[first : first + step] for first in rows[::step])
         return all(torch.equal(self.load(run).float(), other.load(run).float()) for run in runs)
+
+
+class DerivedTensor(NamedTuple):
+    """Values that are computed from a checkpoint's tensors: those of `values()`, from the byte offset `start`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    values: Callable[[], Tensor]
+    start: int = 0
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return parse_dtype(self.name, self.dtype)
+
+    def load(self, rows: range | None = None) -> Tensor:
+        """Returns some rows, by default all."""
+        whole = cut_tensor(self.values(), self.shape, self.start // self.torch_dtype.itemsize)
+        return whole if rows is None else whole[rows.start : rows.stop]
+
+
+FileTensor = StoredTensor | DerivedTensor
+
+
+def as_words(stored: StoredTensor) -> DerivedTensor:
+    """Returns a table of int64 in the form in which it travels."""
+
+    def values() -> Tensor:
+        return to_words(stored._replace(dtype="float64").load().view(torch.int64))  # a dtype of the same size
+
+    return DerivedTensor(stored.name, (*stored.shape, WORDS), "float32", functools.cache(values))
 
 
 def stored_in(file: Path) -> list[StoredTensor]:

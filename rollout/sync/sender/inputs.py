@@ -17,6 +17,7 @@ from rollout.sync.sources.fsdp import Sharded, from_dtensor, is_dtensor, mesh_ra
 from rollout.sync.sources.parts import in_parts, refuse_rounded_adapter
 from rollout.sync.sources.peft_updates import Merged, Source, TrainedTokens, Update, convert_tensors
 from rollout.sync.sources.unwrap import checkpoint_name, module_tensors, unwrapped
+from rollout.weights.integers import WORDS, to_words
 from rollout.weights.layout import dtype_name, parse_dtype
 from rollout.weights.model_config import check_same_config, config_fields
 from rollout.weights.validator import check_names
@@ -84,7 +85,8 @@ class _PairChecker:
         if is_dtensor(tensor):
             tensor = self._shard_of(name, tensor)
         values = tensor.part if isinstance(tensor, Sharded) else tensor
-        parse_dtype(name, dtype_name(values.dtype))
+        if values.is_floating_point():  # integers are checked once the schema is known, as towers have some
+            parse_dtype(name, dtype_name(values.dtype))
         if values.is_meta or values.layout != torch.strided:
             raise SyncError(f"{name} holds no dense values: it is a {values.layout} tensor on {values.device}")
         # The data of a storage that has been freed starts at address 0.
@@ -107,7 +109,7 @@ def check_model(weights: Weights, pairs: Pairs, schema: Schema) -> None:
         config = getattr(unwrapped(weights), "config", None)
         check_same_config(schema.model_config, config_fields(config), "The trainer's model")
     if isinstance(weights, Adapter):
-        check_adapter(list(pairs), schema)
+        check_adapter(list(_as_engines(pairs, schema)), schema)
 
 
 @torch.no_grad()
@@ -121,8 +123,20 @@ def checked_parts(pairs: Pairs, schema: Schema, complete: bool) -> Pairs:
 
 
 def _parts(pairs: Pairs, schema: Schema) -> Iterator[tuple[str, Source]]:
-    for name, source in in_parts(pairs, schema):
+    for name, source in in_parts(_as_engines(pairs, schema), schema):
+        if not isinstance(source, Merged):
+            parse_dtype(name, dtype_name(source.dtype))
         refuse_rounded_adapter(name, source, schema)
+        yield name, source
+
+
+def _as_engines(pairs: Pairs, schema: Schema) -> Iterator[tuple[str, Source]]:
+    """Gives a multimodal model's tensors the engine's names, and tables of integers the form in which they travel."""
+    for name, source in pairs:
+        name = schema.own_name(name)
+        if isinstance(source, Tensor) and source.dtype == torch.int64:
+            is_table = name in schema.wholes and schema.wholes[name].shape == (*source.shape, WORDS)
+            source = to_words(source) if is_table else source
         yield name, source
 
 
