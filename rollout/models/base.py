@@ -108,7 +108,7 @@ class Model(ABC):
         self.kv_caches: dict[str, AttentionSpec] = {}
         self.states: dict[str, Block] = {}  # of one sequence
         cached = [layer.attention for layer in config.layers if layer.attention and not layer.attention.is_kv_shared]
-        self.cache_groups = CacheGroups([shard.attention(spec) for spec in cached[:0]], config.max_positions)
+        self.cache_groups = CacheGroups([shard.attention(spec) for spec in cached], config.max_positions)
 
     @abstractmethod
     def forward(self, ctx: ForwardContext) -> None:
