@@ -221,7 +221,7 @@ def _model_info(
         vocab_size=config.vocab_size,
         max_model_len=plan.limits.max_model_len,
         max_model_len_lowered_from=config.max_positions if is_lowered else None,
-        kv_cache_tokens=(plan.limits.first_pages - 1) * plan.limits.page_tokens,
+        kv_cache_tokens=(plan.limits.first_pages // plan.limits.pages_per_position - 1) * plan.limits.page_tokens,
         staging=plan.staging,
         timeout=options.timeout,
     )

@@ -177,7 +177,8 @@ def run_steps(model, lora_rank=0, **options):
     ops = gpu_ops(**options)
     layout = model.layout
     config = model.config
-    batch = Batch.empty(CPU, STEP_TOKENS, MAX_RUNNING, MAX_PAGES, config.moe.routing.top_k if config.moe else 0)
+    top_k = config.moe.routing.top_k if config.moe else 0
+    batch = Batch.empty(CPU, STEP_TOKENS, MAX_RUNNING, MAX_PAGES, top_k, 1 + len(model.cache_groups.windows))
     buffers = {"low_rank": torch.empty(STEP_TOKENS, 3 * lora_rank, dtype=ops.activation_dtype)}
     for name, buffer in model.buffers.items():
         num_rows = max(1, buffer.rows_per_token * STEP_TOKENS)

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rollout.kernels.reference import ReferenceOps
 from rollout.kernels.specs import AttentionSpec
@@ -54,6 +56,23 @@ def test_a_page_is_copied_in_every_layer_and_nothing_else_changes():
     cache.copy_pages([(3, 1)])
     assert len(expected) == 3
     torch.testing.assert_close(cache.by_name, expected, rtol=0, atol=0)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from([8, 16, 24]), st.sampled_from([0, 16, 40])), min_size=1, max_size=9))
+def test_layers_overlap_only_where_their_groups_use_one_page(layers):
+    model = model_with(*(replace(FULL, head_dim=head_dim, sliding_window=window) for head_dim, window in layers))
+    windows = (0, *model.cache_groups.windows)
+    cache = KVCache(model, OPS, SchedulerConfig(32, len(windows), 64, 1, 64, windows=windows[1:]))
+    pages = []
+    for name, spec in model.kv_caches.items():
+        group = spec.cache_group
+        assert windows[group] in (0, spec.sliding_window)
+        pages.append(cache.by_name[name][group * cache.page_factors[group]])  # group g holds the pool's page g
+        assert pages[-1].shape == (OPS.page_values(spec),)
+    for index, page in enumerate(pages):
+        page.fill_(index + 1)
+    assert all((page == index + 1).all() for index, page in enumerate(pages))
 
 
 def test_a_rank_runs_each_distinct_spec_with_its_own_heads():
