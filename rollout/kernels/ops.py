@@ -12,7 +12,18 @@ from torch import Tensor
 
 from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import PlannedCopy
-from rollout.kernels.specs import NO_PLACEHOLDERS, Activation, AttentionSpec, Norm, Placeholders, RouterSpec, Weight
+from rollout.kernels.specs import (
+    NO_PLACEHOLDERS,
+    PLAIN_EXPERTS,
+    Activation,
+    AttentionSpec,
+    ExpertSpec,
+    LowRank,
+    Norm,
+    Placeholders,
+    RouterSpec,
+    Weight,
+)
 
 
 class Ops(ABC):
@@ -130,12 +141,20 @@ class Ops(ABC):
 
     @abstractmethod
     def grouped_linear(
-        self, num_rows: RowCount, x: Tensor, weight: Weight, offsets: Tensor | None, out: Tensor
+        self,
+        num_rows: RowCount,
+        x: Tensor,
+        weight: Weight,
+        offsets: Tensor | None,
+        out: Tensor,
+        source_rows: Tensor | None = None,  # [rows]: the row of `x` behind each row of `out`
+        bias: Weight | None = None,  # [groups * out_features]
+        update: LowRank | None = None,
     ) -> None:
         """Multiplies by a stack of matrices.
 
         With `offsets`, `x` is [rows, in_features], and matrix g takes the rows from offsets[g] to offsets[g + 1].
-        Without, `x` is [rows, groups, in_features], and matrix g takes x[:, g].
+        Without, `x` is [rows, groups, in_features], matrix g takes x[:, g], and the last three must be None.
         """
 
     @abstractmethod
@@ -144,11 +163,14 @@ class Ops(ABC):
         num_pairs: RowCount,  # at least offsets[-1]
         x: Tensor,  # [tokens, hidden_size]
         source_rows: Tensor,  # [pairs]: the row of `x` behind each sorted pair
-        weight: Weight,  # a stack of each expert's gate matrix and then its up matrix, both [width, hidden_size]
+        weight: Weight,  # a stack of each expert's gate and up matrices, both [width, hidden_size]
         offsets: Tensor,  # [num_experts + 1]: where each expert's pairs start
         out: Tensor,  # [pairs, width]
+        spec: ExpertSpec = PLAIN_EXPERTS,
+        bias: Weight | None = None,  # [num_experts * 2 * width], in the order of the rows of `weight`
+        update: LowRank | None = None,
     ) -> None:
-        """Writes silu(gate) * up for each pair, from its token's row and its expert's two matrices."""
+        """Writes the activation for each pair, from its token's row and its expert's two matrices."""
 
     @abstractmethod
     def select_experts(
@@ -159,6 +181,8 @@ class Ops(ABC):
         score_bias: Weight | None,  # [num_experts]
         topk_ids: Tensor,  # [tokens, top_k], int32
         topk_weights: Tensor,  # [tokens, top_k], float32
+        logit_bias: Weight | None = None,  # [num_experts], float32, as is the next
+        expert_scales: Weight | None = None,
     ) -> None:
         """Writes each token's experts, best first, and their weights. The ids are valid whatever the logits."""
 

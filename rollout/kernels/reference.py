@@ -12,10 +12,13 @@ from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
+    PLAIN_EXPERTS,
     Activation,
     ActivationKind,
     AttentionSpec,
     Draw,
+    ExpertSpec,
+    LowRank,
     Norm,
     Placeholders,
     RouterSpec,
@@ -41,6 +44,14 @@ def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
     gate = gate.clamp(max=activation.limit)
     up = up.clamp(-activation.limit, activation.limit)
     return (gate * (activation.alpha * gate).sigmoid()).to(up.dtype) * (up + 1)
+
+
+def _with_update(product: Tensor, update: LowRank | None, pairs: slice, matrix: int) -> Tensor:
+    """Adds LoRA's update to the product of some pairs with one matrix of a stack."""
+    if update is None:
+        return product
+    up = update.up.plain.split(update.values.shape[1], dim=1)[matrix]
+    return product + functional.linear(update.values[pairs], up.to(product.dtype))
 
 
 def _soft_capped(x: Tensor, cap: float) -> Tensor:
@@ -159,26 +170,54 @@ class ReferenceOps(PlainLayout):
         out[:num_rows] = out[:num_rows] + product if accumulate else product
 
     def grouped_linear(
-        self, num_rows: RowCount, x: Tensor, weight: Weight, offsets: Tensor | None, out: Tensor
+        self,
+        num_rows: RowCount,
+        x: Tensor,
+        weight: Weight,
+        offsets: Tensor | None,
+        out: Tensor,
+        source_rows: Tensor | None = None,
+        bias: Weight | None = None,
+        update: LowRank | None = None,
     ) -> None:
         num_groups = x.shape[1] if offsets is None else len(offsets) - 1
         for group, padded_matrix in enumerate(weight.plain.chunk(num_groups)):
             matrix = padded_matrix[: out.shape[-1]].to(out.dtype)
             if offsets is None:
                 out[:num_rows, group] = functional.linear(x[:num_rows, group], matrix)
-            else:
-                start, stop = offsets[group : group + 2].tolist()
-                out[start:stop] = functional.linear(x[start:stop], matrix)
+                continue
+            pairs = slice(*offsets[group : group + 2].tolist())
+            inputs = x[pairs] if source_rows is None else x[source_rows[pairs]]
+            offset = bias.plain.view(num_groups, -1)[group].to(out.dtype) if bias else None
+            out[pairs] = _with_update(functional.linear(inputs, matrix, offset), update, pairs, group)
 
     def grouped_gate_up(
-        self, num_pairs: RowCount, x: Tensor, source_rows: Tensor, weight: Weight, offsets: Tensor, out: Tensor
+        self,
+        num_pairs: RowCount,
+        x: Tensor,
+        source_rows: Tensor,
+        weight: Weight,
+        offsets: Tensor,
+        out: Tensor,
+        spec: ExpertSpec = PLAIN_EXPERTS,
+        bias: Weight | None = None,
+        update: LowRank | None = None,
     ) -> None:
-        for expert, padded_matrices in enumerate(weight.plain.chunk(len(offsets) - 1)):
-            start, stop = offsets[expert : expert + 2].tolist()
-            inputs = x[source_rows[start:stop]]
-            matrices = [padded[: out.shape[1]].to(out.dtype) for padded in padded_matrices.chunk(2)]
-            gate, up = (functional.linear(inputs, matrix) for matrix in matrices)
-            out[start:stop] = functional.silu(gate) * up
+        num_experts = len(offsets) - 1
+
+        def gate_and_up(rows: Tensor) -> list[Tensor]:
+            halves = (rows[::2], rows[1::2]) if spec.is_interleaved else rows.chunk(2)
+            return [half[: out.shape[1]].to(out.dtype) for half in halves]
+
+        for expert, padded_matrices in enumerate(weight.plain.chunk(num_experts)):
+            pairs = slice(*offsets[expert : expert + 2].tolist())
+            inputs = x[source_rows[pairs]]
+            biases = gate_and_up(bias.plain.view(num_experts, -1)[expert]) if bias else [None, None]
+            gate, up = (
+                _with_update(functional.linear(inputs, matrix, biases[index]), update, pairs, 2 * expert + index)
+                for index, matrix in enumerate(gate_and_up(padded_matrices))
+            )
+            out[pairs] = gated(spec.activation, gate, up)
 
     def select_experts(
         self,
@@ -188,16 +227,19 @@ class ReferenceOps(PlainLayout):
         score_bias: Weight | None,
         topk_ids: Tensor,
         topk_weights: Tensor,
+        logit_bias: Weight | None = None,
+        expert_scales: Weight | None = None,
     ) -> None:
+        logits = router_logits[:num_tokens] + logit_bias.plain if logit_bias else router_logits[:num_tokens]
         if score_bias:
-            scores = router_logits[:num_tokens].sigmoid()
+            scores = logits.sigmoid()
             biased_scores = scores + score_bias.plain
         else:
-            scores = router_logits[:num_tokens].softmax(1)
+            scores = logits.softmax(1)
             biased_scores = scores
         by_group = biased_scores.unflatten(1, (spec.num_groups, -1))  # [tokens, num_groups, experts of a group]
         if spec.num_groups > 1:
-            group_scores = by_group.topk(2).values.sum(2)
+            group_scores = by_group.topk(spec.group_score_experts).values.sum(2)
             left_out = group_scores.topk(spec.num_groups - spec.topk_groups, largest=False).indices
             by_group[torch.arange(len(by_group))[:, None], left_out] = -math.inf
         best = by_group.flatten(1).topk(spec.top_k).indices  # [tokens, top_k]
@@ -205,6 +247,8 @@ class ReferenceOps(PlainLayout):
         total = best_scores.sum(1, keepdim=True) + 1e-20 if spec.renormalize else 1
         topk_ids[:num_tokens] = best
         topk_weights[:num_tokens] = spec.routed_scaling_factor * best_scores / total
+        if expert_scales:
+            topk_weights[:num_tokens] *= expert_scales.plain[best]
 
     def sort_by_expert(
         self,

@@ -12,11 +12,23 @@ from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import packed_words
 from rollout.kernels.reference import ReferenceOps
-from rollout.kernels.specs import COPY_STATS_FIELDS, GROUP_ROWS, SILU, AttentionSpec, Draw, Norm, RouterSpec, Weight
+from rollout.kernels.specs import (
+    COPY_STATS_FIELDS,
+    GROUP_ROWS,
+    PLAIN_EXPERTS,
+    SILU,
+    AttentionSpec,
+    Draw,
+    ExpertSpec,
+    Norm,
+    RouterSpec,
+    Weight,
+)
 
 _NUM_ROWS = 11
 _GPU_PAIRS = 300  # of a token and an expert: more than a GPU sorts in one program
 _EXPERT_DEPTH = 128  # a multiple of every tile's depth, as a real model's sizes are
+_EXPERT_WIDTH = 2 * GROUP_ROWS  # too wide for the tile that LoRA's factors take
 _EXPERT_LOADS = (4, 12, 32, 96, 256)  # rows for each expert, which a GPU chooses its tiles by
 _NUM_DRAWS = 3
 _TABLE_ROWS = 80
@@ -72,6 +84,7 @@ class _Trial:
         vocab_size: int,
         routing: RouterSpec | None,
         for_gpu: bool,
+        experts: ExpertSpec = PLAIN_EXPERTS,
     ) -> Results:
         """Runs every kernel that such a model needs."""
         table = self._weight(_TABLE_ROWS, hidden_size)
@@ -80,7 +93,7 @@ class _Trial:
         yield "checked copy", self._copy_stats.view(torch.uint8)
         yield from self._dense_results(table, norm, for_gpu)
         if routing:
-            yield from self._moe_results(routing, for_gpu)
+            yield from self._moe_results(routing, experts, for_gpu)
         for spec, norms in zip(specs, qk_norms, strict=True):
             yield from self._attention_results(_for_random_inputs(spec), norms, for_gpu)
         yield from self._sampling_results(vocab_size)
@@ -117,7 +130,7 @@ class _Trial:
         ops.gated_activation(num_rows, SILU, x, y, out)
         yield "gated_activation", out
 
-    def _moe_results(self, spec: RouterSpec, for_gpu: bool) -> Results:
+    def _moe_results(self, spec: RouterSpec, experts: ExpertSpec, for_gpu: bool) -> Results:
         ops = self._ops
         height = max(_NUM_ROWS, _GPU_PAIRS // spec.top_k) if for_gpu else _NUM_ROWS
         num_tokens = RowCount(ops.device, height)
@@ -126,11 +139,14 @@ class _Trial:
         source_rows = topk_ids.new_zeros(topk_ids.numel())
         sorted_rows = topk_ids.new_zeros(topk_ids.numel())
         expert_offsets = topk_ids.new_zeros(spec.num_experts + 1)
-        score_bias = None
-        if spec.num_groups > 1:
-            score_bias = Weight(self._random(spec.num_experts) / 8, (spec.num_experts,))
+        score_bias, logit_bias, expert_scales = (
+            Weight(self._random(spec.num_experts) / 8, (spec.num_experts,)) if is_used else None
+            for is_used in (spec.num_groups > 1, spec.has_logit_bias, spec.has_expert_scales)
+        )
         router_logits = torch.randn(height, spec.num_experts, generator=self._generator).to(ops.device)
-        ops.select_experts(num_tokens, spec, router_logits, score_bias, topk_ids, topk_weights)
+        ops.select_experts(
+            num_tokens, spec, router_logits, score_bias, topk_ids, topk_weights, logit_bias, expert_scales
+        )
         yield "select_experts", topk_ids
         yield "select_experts", topk_weights
 
@@ -139,27 +155,32 @@ class _Trial:
             for result in (expert_offsets, source_rows, sorted_rows):
                 yield "sort_by_expert", result
 
-        expert_outputs = self._buffer(GROUP_ROWS, _NUM_ROWS * spec.top_k)
-        yield from self._expert_results(source_rows, expert_offsets, expert_outputs, for_gpu)
+        expert_outputs = self._buffer(_EXPERT_WIDTH, _NUM_ROWS * spec.top_k)
+        yield from self._expert_results(experts, source_rows, expert_offsets, expert_outputs, for_gpu)
 
-        out = self._buffer(GROUP_ROWS)
+        out = self._buffer(_EXPERT_WIDTH)
         shared_gate = topk_weights[:, :1]
         ops.combine(self._num_rows, expert_outputs, sorted_rows, topk_weights, shared_gate, out, add=True)
         yield "combine", out
 
-    def _expert_results(self, source_rows: Tensor, offsets: Tensor, out: Tensor, for_gpu: bool) -> Results:
+    def _expert_results(
+        self, spec: ExpertSpec, source_rows: Tensor, offsets: Tensor, out: Tensor, for_gpu: bool
+    ) -> Results:
         """Runs both products of the experts. On a GPU, padding the count of pairs makes them take each tile in turn."""
         ops = self._ops
         num_experts = len(offsets) - 1
-        num_pairs = len(out)
-        gate_up_proj = self._weight(2 * num_experts * GROUP_ROWS, _EXPERT_DEPTH)
-        down_proj = self._weight(num_experts * GROUP_ROWS, _EXPERT_DEPTH)
+        num_pairs, width = out.shape
+        gate_up_proj = self._weight(2 * num_experts * width, _EXPERT_DEPTH)
+        down_proj = self._weight(num_experts * width, _EXPERT_DEPTH)
+        gate_up_bias, down_bias = (
+            self._weight(weight.shape[0]) if spec.is_interleaved else None for weight in (gate_up_proj, down_proj)
+        )
         x = self._buffer(_EXPERT_DEPTH, num_pairs)
         for load in _EXPERT_LOADS if for_gpu else (0,):
             padded_pairs = RowCount(ops.device, max(num_pairs, load * num_experts))
-            ops.grouped_gate_up(padded_pairs, x, source_rows, gate_up_proj, offsets, out)
+            ops.grouped_gate_up(padded_pairs, x, source_rows, gate_up_proj, offsets, out, spec, gate_up_bias)
             yield "grouped_gate_up", out
-            ops.grouped_linear(padded_pairs, x, down_proj, offsets, out)
+            ops.grouped_linear(padded_pairs, x, down_proj, offsets, out, bias=down_bias)
             yield "grouped_linear", out
 
     def _attention_results(self, spec: AttentionSpec, qk_norms: tuple[Weight, Weight], for_gpu: bool) -> Results:
@@ -237,15 +258,20 @@ def _for_random_inputs(spec: AttentionSpec) -> AttentionSpec:
 
 
 def first_wrong_kernel(
-    ops: Ops, specs: Sequence[AttentionSpec], hidden_size: int, vocab_size: int, routing: RouterSpec | None = None
+    ops: Ops,
+    specs: Sequence[AttentionSpec],
+    hidden_size: int,
+    vocab_size: int,
+    routing: RouterSpec | None = None,
+    experts: ExpertSpec = PLAIN_EXPERTS,
 ) -> str | None:
     """Returns the name of the first kernel that disagrees with its reference at a model's sizes, if any does.
 
     `ops` must be an instance of its own, since a backend ties itself to the first batch that it sees.
     """
     reference = ReferenceOps(torch.device("cpu"), ops.weight_dtype, torch.float32)
-    actual_results = _Trial(ops).results(specs, hidden_size, vocab_size, routing, for_gpu=ops.is_cuda)
-    expected_results = _Trial(reference).results(specs, hidden_size, vocab_size, routing, for_gpu=ops.is_cuda)
+    actual_results = _Trial(ops).results(specs, hidden_size, vocab_size, routing, ops.is_cuda, experts)
+    expected_results = _Trial(reference).results(specs, hidden_size, vocab_size, routing, ops.is_cuda, experts)
     for (name, actual), (_, expected) in zip(actual_results, expected_results, strict=True):
         tolerance = _TOLERANCE[ops.activation_dtype] if expected.is_floating_point() else 0
         error = (actual.cpu().float() - expected).abs().max()

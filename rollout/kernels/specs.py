@@ -177,7 +177,27 @@ class RouterSpec:
     renormalize: bool  # the top-k weights add up to `routed_scaling_factor`
     routed_scaling_factor: float = 1.0
     num_groups: int = 1
-    topk_groups: int = 1  # experts come only from this many groups, whose two best experts score highest
+    topk_groups: int = 1  # experts come only from this many groups, whose best experts score highest
+    group_score_experts: int = 2  # how many experts that is, 1 or 2
+    has_logit_bias: bool = False  # the router is a linear layer with a bias
+    has_expert_scales: bool = False  # each expert has a number that multiplies its top-k weight
+
+
+class ExpertSpec(NamedTuple):
+    """How an expert's gate and up matrices are stored, and combined."""
+
+    activation: Activation = SILU
+    is_interleaved: bool = False  # the two have the rows in turn, and not a half each
+
+
+PLAIN_EXPERTS = ExpertSpec()
+
+
+class LowRank(NamedTuple):
+    """LoRA's update to a stack of experts, halfway: a product adds `values` times the pair's expert's part of `up`."""
+
+    values: Tensor  # [pairs, lora_rank], which the down factors gave
+    up: Weight  # [out_features, num_experts * num_matrices * lora_rank], in the activations' dtype
 
 
 class Draw(IntEnum):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.kernels.specs import NO_PLACEHOLDERS, SILU, Activation, AttentionSpec, Placeholders, RouterSpec
+from rollout.kernels.specs import NO_PLACEHOLDERS, SILU, Activation, AttentionSpec, ExpertSpec, Placeholders, RouterSpec
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,14 @@ class MoEConfig:
     has_shared_gate: bool = False  # the sigmoid of one more logit scales the shared expert's output
     has_score_bias: bool = False  # the router works in float32, with sigmoids and `e_score_correction_bias`
     names_on_disk: MoENames | None = None  # where checkpoints have other names than the model in memory
+    router_name: str = "gate"  # the module that has the router's weight
+    has_float32_router: bool = False  # even without a score bias
+    activation: Activation = SILU  # of the routed experts
+    is_interleaved: bool = False  # as in gpt-oss: experts have biases, and are transposed, with gate and up in turn
+
+    @property
+    def experts(self) -> ExpertSpec:
+        return ExpertSpec(self.activation, self.is_interleaved)
 
 
 @dataclass(frozen=True)

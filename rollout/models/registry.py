@@ -29,7 +29,8 @@ SUPPORTED = (
 
 def _why_unsupported(config: Any) -> str | None:
     """Returns what rules a model out for the native and the transformers implementation alike, if anything does."""
-    if getattr(config, "quantization_config", None):
+    quantization = getattr(config, "quantization_config", None)
+    if quantization and (config.model_type, quantization.get("quant_method")) != ("gpt_oss", "mxfp4"):
         return "is quantised (quantization_config)"
     if getattr(config, "is_encoder_decoder", False):
         return "has an encoder (is_encoder_decoder)"

@@ -33,6 +33,16 @@ def with_own_prefix(name: str, prefixes: dict[str, str]) -> str:
     return name
 
 
+class ExpertStack(msgspec.Struct, array_like=True):
+    """Describes a packed tensor, which has one projection of all the experts of a layer."""
+
+    num_experts: int
+    num_matrices: int  # of one expert: 2 for gate and up, or 1
+    out_features: int  # of one matrix
+    in_features: int
+    is_interleaved: bool  # an expert is [in_features, outputs], and its matrices take the columns in turn
+
+
 class Schema(msgspec.Struct):
     """The tensors that make a complete set of weights."""
 
@@ -45,6 +55,7 @@ class Schema(msgspec.Struct):
     prefixes: dict[str, str] = {}  # how a multimodal model's names start, and how those in `shapes` do in their place
     ignored: list[str] = []  # patterns of other names, which checkpoints have and generation does not need
     adaptable: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each weight that can take an adapter
+    adaptable_experts: dict[str, ExpertStack] = {}  # the tensors in `wholes` that can take one as packed experts
     adapter_dtype: str = "float32"
     may_round_adapters: bool = False  # `may_round` alone covers master weights, and not updates that are merged in
     model_config: dict[str, Any] = {}  # the fields of the model's config that change its maths

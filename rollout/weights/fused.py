@@ -15,6 +15,7 @@ def parts_of(schema: Schema, name: str, shape: tuple[int, ...]) -> Iterator[tupl
 
     A tensor that is not fused is its own only part, even if its name is unknown. One that the schema ignores has none.
     """
+    name = schema.own_name(name)
     fused = schema.wholes.get(name)
     if fused is None:
         if name in schema.shapes or not any(re.search(pattern, name) for pattern in schema.ignored):

@@ -7,7 +7,7 @@ of one or more tensors, stacked by rows, such as a layer's q_proj, k_proj and v_
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from rollout.kernels.memory import Arena, Block
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import GROUP_ROWS, Weight
 from rollout.protocol.errors import SyncError
-from rollout.protocol.sync_commands import Slice, Whole
+from rollout.protocol.sync_commands import ExpertStack, Slice, Whole
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 
@@ -75,6 +75,15 @@ class ShardSpec:
         return row * self.width + self.columns.start
 
 
+class ExpertShard(NamedTuple):
+    """What a rank keeps of each matrix in a packed tensor of experts."""
+
+    stack: ExpertStack
+    outputs: range
+    inputs: range
+    top_k: int  # the experts that one token goes through
+
+
 @dataclass
 class Layout:
     """One rank's weights, as a model's blocks declare them. It does not change once the model is built."""
@@ -86,6 +95,7 @@ class Layout:
     wholes: dict[str, Whole] = field(default_factory=dict)  # fused or renamed tensors, by their parts in `places`
     ignored: list[str] = field(default_factory=list)  # patterns of names that may come and are not needed
     adaptable: dict[str, tuple[int, int]] = field(default_factory=dict)  # tensors that take LoRA: (outputs, inputs)
+    adaptable_experts: dict[str, ExpertShard] = field(default_factory=dict)  # by packed tensor, which is a parameter
     routed_experts: set[str] = field(default_factory=set)  # tensors that a native MoE block reads only if routed to
 
     def add(
@@ -116,6 +126,12 @@ class Layout:
         num_rows, width = self.parameters[parameter]
         padding = -num_rows % GROUP_ROWS
         self.parameters[parameter] = (num_rows + padding, width)
+
+    def takes_adapter(self, name: str) -> bool:
+        """Returns whether LoRA on a tensor, which may be a fused one, can be applied without merging."""
+        first_part = self.wholes[name].parts[0] if name in self.wholes else name
+        place = self.places.get(first_part)
+        return first_part in self.adaptable or (place is not None and place.parameter in self.adaptable_experts)
 
     def dtype_of(self, parameter: str, ops: Ops) -> torch.dtype:
         """Returns the dtype that a parameter is stored in."""

@@ -1,9 +1,12 @@
 """A LoRA adapter in the engine. It stays unmerged, since merging into bfloat16 rounds small updates away.
 
 The weight NAME gets the update NAME.lora_B @ NAME.lora_A. The sender folds any scale into the first.
+Packed experts have one such pair for all experts, which `sync.sources.expert_factors` arranges.
 """
 
 import math
+import re
+from collections import Counter
 from collections.abc import Set
 from typing import NamedTuple
 
@@ -12,7 +15,7 @@ import msgspec
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import Weight
 from rollout.protocol.errors import InvalidRequest
-from rollout.protocol.sync_commands import Schema
+from rollout.protocol.sync_commands import ExpertStack, Schema
 from rollout.weights.layout import Layout, ShardSpec, WeightSet
 
 DOWN = ".lora_A"  # [lora_rank, in_features]
@@ -20,18 +23,72 @@ UP = ".lora_B"  # [out_features, lora_rank]
 FACTORS = (DOWN, UP)
 
 _ALWAYS_ALLOWED_VALUES = 2**21  # an adapter this small is accepted however small the model is
+_EXPERT_MATRIX = re.compile(r"(.+)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+class ExpertPlace(NamedTuple):
+    """Says which matrices of a packed tensor a name stands for."""
+
+    stack: str
+    expert: int | None = None  # None for the whole tensor
+    matrix: int = 0
+
+
+def expert_place(schema: Schema, name: str) -> ExpertPlace | None:
+    """Finds packed experts that can take an adapter by their own name, or by that of one expert's weight."""
+    name = schema.own_name(name)
+    if name in schema.adaptable_experts:
+        return ExpertPlace(name)
+    parts = schema.part_names(name)
+    found = _EXPERT_MATRIX.fullmatch(parts[0])
+    if not found or len(parts) > 1 or parts[0] not in schema.shapes:
+        return None
+    prefix, expert, projection = found.groups()
+    stack = f"{prefix}.down_proj" if projection == "down" else f"{prefix}.gate_up_proj"
+    if stack not in schema.adaptable_experts:
+        return None
+    return ExpertPlace(stack, int(expert), matrix=1 if projection == "up" else 0)
 
 
 def accepted_lora_ranks(schema: Schema, proposed: dict[str, int]) -> dict[str, int]:
-    """Returns the LoRA rank of each proposed weight that can take an adapter. The sender has to merge the others."""
-    lora_ranks = {part: lora_rank for name, lora_rank in proposed.items() for part in schema.part_names(name)}
-    return {part: lora_rank for part, lora_rank in lora_ranks.items() if part in schema.adaptable}
+    """Returns the LoRA rank of each proposed weight that can take an adapter. The sender has to merge the others.
+
+    Single experts count as their packed tensor, whose rank is the most that the matrices of one expert have together.
+    """
+    accepted: dict[str, int] = {}
+    by_expert: Counter[tuple[str, int | None]] = Counter()
+    for name, lora_rank in proposed.items():
+        if place := expert_place(schema, name):
+            by_expert[place.stack, place.expert] += lora_rank
+            accepted[place.stack] = max(accepted.get(place.stack, 0), by_expert[place.stack, place.expert])
+        else:
+            accepted |= {part: lora_rank for part in schema.part_names(name) if part in schema.adaptable}
+    return accepted
+
+
+def _expert_factor_shapes(name: str, stack: ExpertStack, lora_rank: int) -> dict[str, tuple[int, ...]]:
+    all_ranks = stack.num_experts * lora_rank
+    return {
+        name + DOWN: (all_ranks, stack.in_features),
+        name + UP: (stack.out_features, all_ranks * stack.num_matrices),
+    }
+
+
+def _factor_shapes(schema: Schema, lora_ranks: dict[str, int]) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, lora_rank in lora_ranks.items():
+        if stack := schema.adaptable_experts.get(name):
+            shapes |= _expert_factor_shapes(name, stack, lora_rank)
+        else:
+            out_features, in_features = schema.adaptable[name]
+            shapes[name + DOWN] = (lora_rank, in_features)
+            shapes[name + UP] = (out_features, lora_rank)
+    return shapes
 
 
 def check_adapter_size(schema: Schema, lora_ranks: dict[str, int]) -> None:
     """Refuses an outsized adapter. Workers allocate it before its bytes come, and running out ends the engine."""
-    accepted = accepted_lora_ranks(schema, lora_ranks)
-    num_values = sum(lora_rank * sum(schema.adaptable[name]) for name, lora_rank in accepted.items())
+    num_values = sum(map(math.prod, _factor_shapes(schema, accepted_lora_ranks(schema, lora_ranks)).values()))
     if num_values > _ALWAYS_ALLOWED_VALUES and num_values > 2 * sum(map(math.prod, schema.shapes.values())):
         raise InvalidRequest(
             f"adapter would have {num_values} values, over twice the model's. Merge it, or lower its rank"
@@ -40,11 +97,7 @@ def check_adapter_size(schema: Schema, lora_ranks: dict[str, int]) -> None:
 
 def with_adapter(schema: Schema, lora_ranks: dict[str, int]) -> Schema:
     """Returns the schema with both factors of each adapted weight added to its tensors."""
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, lora_rank in lora_ranks.items():
-        out_features, in_features = schema.adaptable[name]
-        shapes[name + DOWN] = (lora_rank, in_features)
-        shapes[name + UP] = (out_features, lora_rank)
+    shapes = _factor_shapes(schema, lora_ranks)
     dtypes = schema.dtypes | dict.fromkeys(shapes, schema.adapter_dtype)
     return msgspec.structs.replace(schema, shapes=schema.shapes | shapes, dtypes=dtypes)
 
@@ -77,6 +130,11 @@ def _adapter_layout(base: Layout, specs: dict[str, ShardSpec], lora_ranks: dict[
         kept_inputs = spec.rows if spec.transposed else spec.columns
         layout.add(spec.parameter + DOWN, name + DOWN, (lora_ranks[name], in_features), columns=kept_inputs)
         layout.add(name + UP, name + UP, (out_features, lora_ranks[name]), rows=kept_outputs)
+    for name in sorted(lora_ranks.keys() - specs.keys()):
+        shard = base.adaptable_experts[name]
+        shapes = _expert_factor_shapes(name, shard.stack, lora_ranks[name])
+        layout.add(name + DOWN, name + DOWN, shapes[name + DOWN], columns=shard.inputs)
+        layout.add(name + UP, name + UP, shapes[name + UP], rows=shard.outputs)
     layout.precisions = dict.fromkeys(layout.parameters, "activation")
     return layout
 
@@ -89,7 +147,8 @@ class AdapterCopy(WeightSet):
 
     def __init__(self, base: Layout, lora_ranks: dict[str, int], ops: Ops) -> None:
         # Sorted, so that equal ranks give an equal layout. A tied head has the place of the embedding.
-        specs = {name: base.places[base.aliases.get(name, name)] for name in sorted(lora_ranks)}
+        dense = sorted(lora_ranks.keys() - base.adaptable_experts.keys())
+        specs = {name: base.places[base.aliases.get(name, name)] for name in dense}
         super().__init__(_adapter_layout(base, specs, lora_ranks), ops)
         self.lora_ranks = lora_ranks
         self.ups: dict[str, list[UpFactor]] = {}  # by parameter
@@ -99,7 +158,7 @@ class AdapterCopy(WeightSet):
             outputs = slice(spec.parameter_row, spec.parameter_row + spec.parameter_rows)
             self.ups.setdefault(spec.parameter, []).append(UpFactor(inputs, self.weights[name + UP], outputs))
 
-    @property
-    def widest_rank(self) -> int:
-        """The most columns that the fused down factors of any parameter give."""
-        return max(ups[-1].inputs.stop for ups in self.ups.values())
+        # The most values that the down factors of any parameter make of one token.
+        widths = [ups[-1].inputs.stop for ups in self.ups.values()]
+        widths += (shard.top_k * lora_ranks.get(name, 0) for name, shard in base.adaptable_experts.items())
+        self.widest_rank = max(widths)

@@ -118,6 +118,7 @@ def _schema_of(layout: Layout, ops: Ops, may_round: bool) -> Schema:
         wholes=layout.wholes,
         ignored=[r"rotary_emb\.inv_freq$", *layout.ignored],  # old checkpoints store it; the config decides
         adaptable=layout.adaptable,
+        adaptable_experts={name: shard.stack for name, shard in layout.adaptable_experts.items()},
         adapter_dtype=dtype_name(ops.activation_dtype),
     )
 

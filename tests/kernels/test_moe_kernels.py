@@ -1,5 +1,6 @@
 """The kernels of mixtures, latent attention and adapters against their torch references."""
 
+import copy
 import itertools
 import math
 
@@ -19,9 +20,25 @@ from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.cuda import matmul, matmul_tilings
 from rollout.kernels.cuda.ops import TritonOps, _graph_sizes
 from rollout.kernels.self_check import _EXPERT_LOADS, first_wrong_kernel
-from rollout.kernels.specs import GROUP_ROWS, AttentionSpec, RouterSpec, Weight
+from rollout.kernels.specs import (
+    GELU_TANH,
+    GROUP_ROWS,
+    Activation,
+    ActivationKind,
+    AttentionSpec,
+    ExpertSpec,
+    LowRank,
+    RouterSpec,
+    Weight,
+)
 
-ROUTINGS = [RouterSpec(5, 2, False), RouterSpec(8, 1, True), RouterSpec(24, 5, True, 2.5, num_groups=6, topk_groups=2)]
+ROUTINGS = [
+    RouterSpec(5, 2, False),
+    RouterSpec(8, 1, True, has_logit_bias=True),
+    RouterSpec(12, 3, False, 2.0, num_groups=3, topk_groups=1, group_score_experts=1, has_expert_scales=True),
+    RouterSpec(24, 5, True, 2.5, num_groups=6, topk_groups=2),
+]
+GPT_OSS = ExpertSpec(Activation(ActivationKind.CLAMPED_SWIGLU, 1.702, 1.0), is_interleaved=True)
 
 
 @pytest.fixture
@@ -32,8 +49,11 @@ def make(tuned):
 def routed(ops, routing, logits, bias):
     experts = ints(ops, [[-1] * routing.top_k] * len(logits))
     topk_weights = torch.zeros(experts.shape, device=ops.device)
-    bias = Weight(bias.to(ops.device), bias.shape) if routing.num_groups > 1 else None
-    ops.select_experts(RowCount(ops.device, len(logits)), routing, logits.to(ops.device), bias, experts, topk_weights)
+    vector = Weight(bias.to(ops.device), bias.shape)
+    uses = (routing.topk_groups > 1, routing.has_logit_bias, routing.has_expert_scales)
+    score_bias, *others = (vector if is_used else None for is_used in uses)
+    count = RowCount(ops.device, len(logits))
+    ops.select_experts(count, routing, logits.to(ops.device), score_bias, experts, topk_weights, *others)
     return experts, topk_weights
 
 
@@ -60,6 +80,44 @@ def test_moe_matches_and_ignores_the_batch(make, routing):
         return out, experts
 
     assert torch.equal(agree(run, make())[0][-2:], run(make(), first=88)[0])
+
+
+@pytest.mark.parametrize(
+    ("spec", "width", "lora_rank", "dtype"),
+    [(GPT_OSS, 37, 5, torch.float32), (GPT_OSS, 8, 16, torch.float16), (ExpertSpec(GELU_TANH), 37, 35, torch.float32)],
+    ids=str,
+)
+def test_experts_take_biases_and_lora_in_either_layout(make, spec, width, lora_rank, dtype):
+    loads = [11, 0, 1, 3]
+    num_experts, num_pairs, hidden_size = len(loads), sum(loads), 21
+    x, source_rows = torch.randn(9, hidden_size), torch.randint(9, (num_pairs,)).tolist()
+    padded_rows = GROUP_ROWS * (math.ceil(2 * width / GROUP_ROWS) if spec.is_interleaved else 4)
+    stacks = [  # the matrices, the bias and LoRA's two factors, of each projection
+        [(padded_rows, hidden_size), (2 * width,), (lora_rank, hidden_size), (2 * lora_rank, width)],
+        [(GROUP_ROWS, width), (hidden_size,), (lora_rank, width), (lora_rank, hidden_size)],
+    ]
+    stacks = [[(torch.randn(num_experts, *shape).flatten(0, 1) / 4).to(dtype) for shape in stack] for stack in stacks]
+
+    def run(ops):
+        factor_ops = copy.copy(ops)
+        factor_ops.weight_dtype = ops.activation_dtype
+        pairs, offsets = RowCount(ops.device, num_pairs), ints(ops, [0, *itertools.accumulate(loads)])
+
+        def operands(stack, inputs, rows):
+            matrices, bias, down, up = stack
+            low_rank = blank(ops, num_pairs, lora_rank)
+            ops.grouped_linear(pairs, inputs, weight(factor_ops, down), offsets, low_rank, rows)
+            return weight(ops, matrices), weight(ops, bias), LowRank(low_rank, weight(factor_ops, up.T.contiguous()))
+
+        inputs, rows = buffer(ops, x), ints(ops, source_rows)
+        activated, out = blank(ops, num_pairs, width), blank(ops, num_pairs, hidden_size)
+        matrices, bias, update = operands(stacks[0], inputs, rows)
+        ops.grouped_gate_up(pairs, inputs, rows, matrices, offsets, activated, spec, bias, update)
+        matrices, bias, update = operands(stacks[1], activated, None)
+        ops.grouped_linear(pairs, activated, matrices, offsets, out, bias=bias, update=update)
+        return activated, out
+
+    agree(run, make(dtype), atol=1e-4 if dtype == torch.float32 else None)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +275,7 @@ def test_part_of_each_head_is_rotated_from_its_slots_offset(make, interleaved):
 
 
 def test_the_self_check_covers_moe_and_mla(make, monkeypatch):
-    shapes = ([AttentionSpec(4, 1, 40, kv_lora_rank=32, softmax_scale=0.3)], 96, 500, ROUTINGS[-1])
+    shapes = ([AttentionSpec(4, 1, 40, kv_lora_rank=32, softmax_scale=0.3)], 96, 500, ROUTINGS[-1], GPT_OSS)
     assert first_wrong_kernel(make(), *shapes) is None
     monkeypatch.setattr(broken := make(), "combine", lambda *operands, add: None)
     assert first_wrong_kernel(broken, *shapes) == "combine"

@@ -50,6 +50,9 @@ NATIVE = {
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
     | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 215},
     "gemma4_unified_text": GEMMA4 | KEYS_AS_VALUES | {"attention_bias": True, "tie_word_embeddings": False},
+    "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 37, "swiglu_limit": 1.0}
+    | {"head_dim": 16, "sliding_window": 20, "max_position_embeddings": 128, "tie_word_embeddings": False}
+    | {"rope_parameters": YARN | {"truncate": False}},
 }
 
 OTHERS = {

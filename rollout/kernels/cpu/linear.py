@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from rollout.kernels.cpu.compiler import inlined
 from rollout.kernels.cpu.graph import chunk_range
-from rollout.kernels.cpu.rowwise import write_swiglu
 from rollout.kernels.cpu.simd import (
     Floats,
     Ints,
@@ -18,8 +17,8 @@ from rollout.kernels.cpu.simd import (
     value_bytes,
     word_pointer,
 )
-from rollout.kernels.cpu.target import GATHERED_TILE_ROWS, LANES, PANEL, TILE_ROWS
-from rollout.kernels.cpu.tile import gathered_tile, tile
+from rollout.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+from rollout.kernels.cpu.tile import tile
 
 _BLOCK_BYTES = 384 * 1024  # a block of inputs stays in the second-level cache while the weights stream past
 _LINE_BYTES = 4 * PANEL
@@ -42,13 +41,13 @@ def _write_tile(
 
 
 @inlined
-def _prefetch_plan(panel: Stored, num_lines: int, num_tiles: int) -> tuple[int, int]:
+def prefetch_plan(panel: Stored, num_lines: int, num_tiles: int, panels_ahead: int) -> tuple[int, int]:
     """Returns the address that a panel's first tile starts to prefetch, and the bytes that a tile advances by a line.
 
-    Several tiles fetch the next panel between them as they compute. A lone tile just streams this one.
+    Several tiles fetch a later panel between them as they compute. A lone tile just streams this one.
     """
     step = _LINE_BYTES // max(1, num_tiles)
-    return address(panel) + (_STREAM_AHEAD if step == _LINE_BYTES else num_lines * _LINE_BYTES), step
+    return address(panel) + (_STREAM_AHEAD if step == _LINE_BYTES else panels_ahead * num_lines * _LINE_BYTES), step
 
 
 def linear(
@@ -67,7 +66,6 @@ def linear(
     accumulate: int,
     num_groups: int,
     group_rows: int,
-    offsets: Ints,
     x_group_stride: int,
     out_group_stride: int,
 ) -> None:
@@ -78,12 +76,11 @@ def linear(
         bias    [out_features] or null
         out     [num_tokens, out_features]
 
-    If `num_groups` is not 0, `weight` is a stack of that many matrices, `group_rows` rows apart. Matrix g takes the
-    rows from offsets[g] to offsets[g + 1] or, if `offsets` is null, x[:, g] into out[:, g].
+    If `num_groups` is not 0, `weight` is a stack of that many matrices, `group_rows` rows apart. Matrix g takes
+    x[:, g] into out[:, g].
 
     A unit of work is one panel of weights times one block: a group, or else as many rows as the cache holds.
     """
-    first_row = 0
     num_rows = num_tokens[0]
     num_lines = (in_features * value_bytes(weight) + 3) // 4
     num_panels = (out_features + PANEL - 1) // PANEL
@@ -94,78 +91,21 @@ def linear(
     for unit in range(first_unit, stop_unit):
         block = unit // num_panels
         column = unit % num_panels * PANEL
-        if address(offsets):
-            first_row = offsets[block]
-            num_rows = offsets[block + 1] - offsets[block]
-            num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
         first_tile, stop_tile = (0, num_tiles) if num_groups else chunk_range(num_tiles, block, num_blocks)
         panel = weight + (block * group_rows + column) * num_lines * 4 // value_bytes(weight)
         width = out_features - column
-        ahead, step = _prefetch_plan(panel, num_lines, stop_tile - first_tile)
+        ahead, step = prefetch_plan(panel, num_lines, stop_tile - first_tile, 1)
         writes_directly = width >= PANEL and not accumulate and not address(bias)
         for index in range(first_tile, stop_tile):
             first, stop = chunk_range(num_rows, index, num_tiles)
-            source = x + ((first_row + first) * x_stride + block * x_group_stride)
-            target = out + ((first_row + first) * out_stride + block * out_group_stride + column)
+            source = x + (first * x_stride + block * x_group_stride)
+            target = out + (first * out_stride + block * out_group_stride + column)
             sums = target if writes_directly else scratch
             sums_stride = out_stride if writes_directly else PANEL
             tile(stop - first, source, x_stride, panel, PANEL, in_features, sums, sums_stride, 0, ahead, step)
             ahead += num_lines * step
             if not writes_directly:
                 _write_tile(sums, stop - first, width, bias, column, accumulate, target, out_stride)
-
-
-def grouped_gate_up(
-    chunk: int,
-    num_chunks: int,
-    scratch: Floats,
-    x: Floats,
-    x_stride: int,
-    source_rows: Ints,
-    weight: Stored,
-    in_features: int,
-    width: int,
-    out: Floats,
-    out_stride: int,
-    num_experts: int,
-    matrix_rows: int,
-    offsets: Ints,
-) -> None:
-    """Writes silu(gate) * up for each pair of a token and an expert, reading the token's row where it lies.
-
-        x            [num_tokens, in_features]
-        source_rows  [num_pairs]: the row of `x` behind each row of `out`
-        weight       each expert's gate matrix and then its up matrix, packed and `matrix_rows` rows apart
-        out          [num_pairs, width], in which expert e has the rows from offsets[e] to offsets[e + 1]
-
-    A unit of work is one panel of both matrices of an expert. `scratch` holds two tiles.
-    """
-    num_lines = (in_features * value_bytes(weight) + 3) // 4
-    num_panels = (width + PANEL - 1) // PANEL
-    matrix_bytes = matrix_rows * num_lines * 4
-    first_unit, stop_unit = chunk_range(num_experts * num_panels, chunk, num_chunks)
-    for unit in range(first_unit, stop_unit):
-        expert = unit // num_panels
-        column = unit % num_panels * PANEL
-        num_rows = offsets[expert + 1] - offsets[expert]
-        num_tiles = (num_rows + GATHERED_TILE_ROWS - 1) // GATHERED_TILE_ROWS
-        gate_panel = weight + (2 * expert * matrix_rows + column) * num_lines * 4 // value_bytes(weight)
-        ahead, step = _prefetch_plan(gate_panel, num_lines, num_tiles)
-        for index in range(num_tiles):
-            first, stop = chunk_range(num_rows, index, num_tiles)
-            height = stop - first
-            first_pair = offsets[expert] + first
-            sources = source_rows + first_pair
-            for matrix in range(2):
-                panel = gate_panel + matrix * matrix_bytes // value_bytes(weight)
-                sums = scratch + matrix * TILE_ROWS * PANEL
-                wanted = ahead + matrix * matrix_bytes
-                gathered_tile(height, sources, x, x_stride, panel, PANEL, in_features, sums, PANEL, 0, wanted, step)
-            ahead += num_lines * step
-            for row in range(height):
-                gate = scratch + row * PANEL
-                target = out + ((first_pair + row) * out_stride + column)
-                write_swiglu(gate, gate + TILE_ROWS * PANEL, min(width - column, PANEL), target)
 
 
 def embed(

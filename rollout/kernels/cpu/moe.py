@@ -27,8 +27,10 @@ def _take_best(values: Floats, size: int) -> int:
 
 
 @inlined
-def _mask_groups(choice_scores: Floats, num_experts: int, num_groups: int, topk_groups: int, scratch: Floats) -> None:
-    """Masks `choice_scores` [num_experts] outside the `topk_groups` groups whose two best experts score highest."""
+def _mask_groups(
+    choice_scores: Floats, num_experts: int, num_groups: int, topk_groups: int, num_best: int, scratch: Floats
+) -> None:
+    """Masks `choice_scores` [num_experts] outside the `topk_groups` groups whose `num_best` experts score highest."""
     group_size = num_experts // num_groups
     group_scores = scratch  # [num_groups]
     for group in range(num_groups):
@@ -37,7 +39,7 @@ def _mask_groups(choice_scores: Floats, num_experts: int, num_groups: int, topk_
         for i in range(group * group_size, (group + 1) * group_size):
             second = max(second, min(best, choice_scores[i]))
             best = max(best, choice_scores[i])
-        group_scores[group] = best + second
+        group_scores[group] = best + second if num_best == 2 else best
     for _ in range(topk_groups):
         _take_best(group_scores, num_groups)
     for i in range(num_experts):
@@ -53,30 +55,37 @@ def select_experts(
     num_tokens: Longs,
     router_logits: Floats,
     logits_stride: int,
+    logit_bias: Floats,
     score_bias: Floats,
+    expert_scales: Floats,
     num_experts: int,
     top_k: int,
     renormalize: int,
     scale: int,  # a float's bits, so callers must pass a float
     num_groups: int,
     topk_groups: int,
+    group_score_experts: int,
     topk_ids: Ints,
     ids_stride: int,
     topk_weights: Floats,
 ) -> None:
     """Selects each token's `top_k` experts, best first, and computes their weights.
 
-        router_logits           [num_tokens, num_experts]
-        score_bias              [num_experts] or null
-        topk_ids, topk_weights  [num_tokens, top_k]
+        router_logits                          [num_tokens, num_experts]
+        logit_bias, score_bias, expert_scales  [num_experts] or null
+        topk_ids, topk_weights                 [num_tokens, top_k]
 
-    Scores are the softmax of the logits or, given `score_bias`, their sigmoids. The bias sways only the choice.
+    Scores are the softmax of the logits or, given `score_bias`, their sigmoids. That bias sways only the choice.
     """
     scores = scratch
     choice_scores = scratch + num_experts
     first, stop = chunk_range(num_tokens[0], chunk, num_chunks)
     for row in range(first, stop):
         logits = router_logits + row * logits_stride
+        if address(logit_bias):
+            for i in range(num_experts):
+                scores[i] = logits[i] + logit_bias[i]
+            logits = scores
         peak = -math.inf
         for i in range(num_experts):
             peak = max(peak, logits[i])
@@ -92,7 +101,8 @@ def select_experts(
                 choice_scores[i] = 0
             total += scores[i]
         if num_groups > 1:
-            _mask_groups(choice_scores, num_experts, num_groups, topk_groups, scratch + 2 * num_experts)
+            group_scores = scratch + 2 * num_experts
+            _mask_groups(choice_scores, num_experts, num_groups, topk_groups, group_score_experts, group_scores)
 
         ids = topk_ids + row * ids_stride
         topk_total = 0.0
@@ -107,6 +117,8 @@ def select_experts(
             divisor = total
         for i in range(top_k):
             topk_weights[row * top_k + i] = scores[ids[i]] / divisor * as_double(scale)
+            if address(expert_scales):
+                topk_weights[row * top_k + i] *= expert_scales[ids[i]]
 
 
 def sort_by_expert(

@@ -9,12 +9,23 @@ from torch import Tensor
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, RowCount, common_stride
 from rollout.kernels.checked_copy import PlannedCopy
-from rollout.kernels.cpu import attention, linear, masks, moe, packing, rowwise, sampling
+from rollout.kernels.cpu import attention, experts, linear, masks, moe, packing, rowwise, sampling
 from rollout.kernels.cpu.compiler import compiled
 from rollout.kernels.cpu.graph import Argument, CpuGraph, Threads
 from rollout.kernels.cpu.target import PANEL, TILE_ROWS
 from rollout.kernels.ops import Ops
-from rollout.kernels.specs import NO_PLACEHOLDERS, Activation, AttentionSpec, Norm, Placeholders, RouterSpec, Weight
+from rollout.kernels.specs import (
+    NO_PLACEHOLDERS,
+    PLAIN_EXPERTS,
+    Activation,
+    AttentionSpec,
+    ExpertSpec,
+    LowRank,
+    Norm,
+    Placeholders,
+    RouterSpec,
+    Weight,
+)
 
 _LINEAR_CHUNKS_PER_THREAD = 16
 
@@ -150,30 +161,60 @@ class CpuOps(Ops):
     ) -> None:
         out_features, in_features = weight.shape
         operands = (num_rows, x, x.stride(0), weight, bias, in_features, out_features, out, out.stride(0), accumulate)
-        no_groups = (0, 0, None, 0, 0)
+        no_groups = (0, 0, 0, 0)
         self._run(linear.linear, *operands, *no_groups, chunks_per_thread=_LINEAR_CHUNKS_PER_THREAD)
 
     def grouped_linear(
-        self, num_rows: RowCount, x: Tensor, weight: Weight, offsets: Tensor | None, out: Tensor
+        self,
+        num_rows: RowCount,
+        x: Tensor,
+        weight: Weight,
+        offsets: Tensor | None,
+        out: Tensor,
+        source_rows: Tensor | None = None,
+        bias: Weight | None = None,
+        update: LowRank | None = None,
     ) -> None:
-        if offsets is None:
-            num_groups = x.shape[1]
-            group_strides = (x.stride(1), out.stride(1))
-        else:
-            num_groups = len(offsets) - 1
-            group_strides = (0, 0)
+        if offsets is not None:
+            self._multiply_experts(x, source_rows, weight, bias, offsets, update, out, gating=None)
+            return
+        num_groups = x.shape[1]
         operands = (num_rows, x, x.stride(0), weight, None, weight.shape[1], out.shape[-1], out, out.stride(0), False)
-        groups = (num_groups, weight.shape[0] // num_groups, offsets, *group_strides)
+        groups = (num_groups, weight.shape[0] // num_groups, x.stride(1), out.stride(1))
         self._run(linear.linear, *operands, *groups, chunks_per_thread=4 * _LINEAR_CHUNKS_PER_THREAD)
 
     def grouped_gate_up(
-        self, num_pairs: RowCount, x: Tensor, source_rows: Tensor, weight: Weight, offsets: Tensor, out: Tensor
+        self,
+        num_pairs: RowCount,
+        x: Tensor,
+        source_rows: Tensor,
+        weight: Weight,
+        offsets: Tensor,
+        out: Tensor,
+        spec: ExpertSpec = PLAIN_EXPERTS,
+        bias: Weight | None = None,
+        update: LowRank | None = None,
     ) -> None:
-        self._threads.reserve_scratch(2 * TILE_ROWS * PANEL)
+        self._multiply_experts(x, source_rows, weight, bias, offsets, update, out, gating=spec)
+
+    def _multiply_experts(
+        self,
+        x: Tensor,
+        source_rows: Tensor | None,
+        weight: Weight,
+        bias: Weight | None,
+        offsets: Tensor,
+        update: LowRank | None,
+        out: Tensor,
+        gating: ExpertSpec | None,
+    ) -> None:
+        self._threads.reserve_scratch(experts.SCRATCH_VALUES)
         num_experts = len(offsets) - 1
-        operands = (x, x.stride(0), source_rows, weight, weight.shape[1], out.shape[1], out, out.stride(0))
-        groups = (num_experts, weight.shape[0] // (2 * num_experts), offsets)
-        self._run(linear.grouped_gate_up, *operands, *groups, chunks_per_thread=4 * _LINEAR_CHUNKS_PER_THREAD)
+        operands = (x, x.stride(0), source_rows, weight, bias, weight.shape[1], out.shape[1], out, out.stride(0))
+        groups = (num_experts, weight.shape[0] // num_experts, offsets)
+        lora = (update.values, update.values.stride(0), update.values.shape[1], update.up) if update else (None,) * 4
+        form = (2, gating.is_interleaved, *gating.activation) if gating else (1, False, 0, 0.0, 0.0)
+        self._run(experts.multiply, *operands, *groups, *lora, *form, chunks_per_thread=4 * _LINEAR_CHUNKS_PER_THREAD)
 
     def select_experts(
         self,
@@ -183,11 +224,13 @@ class CpuOps(Ops):
         score_bias: Weight | None,
         topk_ids: Tensor,
         topk_weights: Tensor,
+        logit_bias: Weight | None = None,
+        expert_scales: Weight | None = None,
     ) -> None:
         self._threads.reserve_scratch(3 * spec.num_experts)
-        inputs = (num_tokens, router_logits, router_logits.stride(0), score_bias)
+        inputs = (num_tokens, router_logits, router_logits.stride(0), logit_bias, score_bias, expert_scales)
         settings = (spec.num_experts, spec.top_k, spec.renormalize, float(spec.routed_scaling_factor))
-        groups = (spec.num_groups, spec.topk_groups)
+        groups = (spec.num_groups, spec.topk_groups, spec.group_score_experts)
         self._run(moe.select_experts, *inputs, *settings, *groups, topk_ids, topk_ids.stride(0), topk_weights)
 
     def sort_by_expert(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from rollout.kernels.cpu.compiler import helper, inlined
+from rollout.kernels.cpu.compiler import helper
 from rollout.kernels.cpu.graph import chunk_range
 from rollout.kernels.cpu.simd import (
     Floats,
@@ -105,11 +105,6 @@ def write_gated(kind: int, alpha: float, limit: float, gate: Floats, up: Floats,
             ups = maximum(splat(-limit), minimum(splat(limit), ups)) + 1
             logits = gates * alpha
         store(out + i, width - i, gates / (exp(minimum(splat(80), logits * -1)) + 1) * ups)
-
-
-@inlined
-def write_swiglu(gate: Floats, up: Floats, width: int, out: Floats) -> None:
-    write_gated(0, 1.0, 0.0, gate, up, width, out)
 
 
 def gated_activation(

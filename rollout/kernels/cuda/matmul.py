@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.cuda.matmul_tilings import Tiling
-from rollout.kernels.cuda.rowwise import _swiglu
-from rollout.kernels.specs import Weight
+from rollout.kernels.cuda.rowwise import _gated
+from rollout.kernels.specs import PLAIN_EXPERTS, ExpertSpec, LowRank, Weight
+
+_RANK_STEP = tl.constexpr(16)  # the least depth of a product
 
 
 @triton.jit
@@ -48,8 +50,16 @@ def linear(
     group_rows: tl.tensor,
     x_group_stride: tl.tensor,
     out_group_stride: tl.tensor,
+    low_rank: tl.tensor,
+    low_rank_stride: tl.tensor,
+    lora_up: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    LORA_RANK: tl.constexpr,  # 0 without LoRA
     ACCUMULATE: tl.constexpr,
     GATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     EVEN_DEPTH: tl.constexpr,  # whether DEPTH divides `in_features`
@@ -63,16 +73,19 @@ def linear(
         x            [num_rows, in_features], or any number of rows with `source_rows`
         source_rows  [num_rows] or None: the row of `x` behind each row of `out`
         weight       [out_features, in_features]
-        bias         [out_features] or None
+        bias         [out_features] for each matrix, or None
+        low_rank     [num_rows, LORA_RANK], which each matrix multiplies by its own columns of `lora_up`, and adds
+        lora_up      [out_features, LORA_RANK for each matrix]
         out          [num_rows, out_features]
 
     `weight` may be a stack of matrices, `group_rows` rows apart. Matrix g takes the rows from offsets[g] to
     offsets[g + 1] or, if `offsets` is None, x[:, g] into out[:, g]. With GATED, each is a gate matrix and, from its
-    middle row on, an up matrix, and the result is silu(gate) * up.
+    middle row on or if INTERLEAVED in every second row, an up matrix. The result is then their activation.
 
     The grid is (tiles, matrices that have no offsets).
     """
-    OUT_COLUMNS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    MATRICES: tl.constexpr = 2 if GATED else 1
+    OUT_COLUMNS: tl.constexpr = COLUMNS // MATRICES
     num_column_tiles = tl.cdiv(out_features, OUT_COLUMNS)
     num_row_tiles = tl.num_programs(0) // num_column_tiles
     row_tile, column_tile = tl.swizzle2d(
@@ -93,10 +106,16 @@ def linear(
     lanes = tl.arange(0, COLUMNS)[None, :]
     if GATED:  # a gate column and its up column are neighbours, so that one thread holds both sums
         column = column_tile * OUT_COLUMNS + lanes // 2
-        weight_row = column + lanes % 2 * (group_rows // 2)
+        matrix = lanes % 2
     else:
         column = column_tile * OUT_COLUMNS + lanes
-        weight_row = column
+        matrix = 0
+    if INTERLEAVED:
+        weight_row = column_tile * COLUMNS + lanes
+        bias_row = weight_row
+    else:
+        weight_row = column + matrix * (group_rows // 2)
+        bias_row = column + matrix * out_features
     steps = tl.arange(0, DEPTH)
     x_pointers = x + group * x_group_stride + x_row.to(tl.int64) * x_stride + steps[None, :]
     weight_pointers = weight + (group * group_rows + weight_row).to(tl.int64) * in_features + steps[:, None]
@@ -107,16 +126,25 @@ def linear(
         b = tl.load(weight_pointers + start, mask=(column < out_features) & inside[:, None], other=0.0)
         sums = tl.dot(a.to(b.dtype), b, sums, input_precision="ieee")
 
+    if LORA_RANK > 0:
+        for first_rank in range(0, LORA_RANK, _RANK_STEP):
+            ranks = first_rank + tl.arange(0, _RANK_STEP)
+            low_rank_pointers = low_rank + row * low_rank_stride + ranks[None, :]
+            up_pointers = lora_up + ((column * NUM_GROUPS + group) * MATRICES + matrix) * LORA_RANK + ranks[:, None]
+            values = tl.load(low_rank_pointers, mask=(row < num_rows) & (ranks < LORA_RANK)[None, :], other=0.0)
+            factor = tl.load(up_pointers, mask=(column < out_features) & (ranks < LORA_RANK)[:, None], other=0.0)
+            sums = tl.dot(values, factor, sums, input_precision="ieee")
+    if bias is not None:
+        bias_pointers = bias + group * MATRICES * out_features + bias_row
+        sums += tl.load(bias_pointers, mask=column < out_features, other=0.0).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (ROWS, OUT_COLUMNS, 2)))
-        results = _swiglu(gate, up)
+        results = _gated(gate, up, ACTIVATION, alpha, limit)
     else:
         results = sums
     out_column = (column_tile * OUT_COLUMNS + tl.arange(0, OUT_COLUMNS))[None, :]
     out_pointers = out + group * out_group_stride + row.to(tl.int64) * out_stride + out_column
     out_mask = (row < num_rows) & (out_column < out_features)
-    if bias is not None:
-        results += tl.load(bias + out_column, mask=out_column < out_features, other=0.0).to(tl.float32)
     if ACCUMULATE:
         results += tl.load(out_pointers, mask=out_mask, other=0.0).to(tl.float32)
     tl.store(out_pointers, results, mask=out_mask)
@@ -134,6 +162,8 @@ def multiply(
     offsets: Tensor | None = None,
     source_rows: Tensor | None = None,
     gated: bool = False,
+    spec: ExpertSpec = PLAIN_EXPERTS,
+    update: LowRank | None = None,
 ) -> None:
     """Launches `linear`. With `offsets`, `num_rows` only bounds the rows, and the grid suits any split of them."""
     in_features = weight.shape[1]
@@ -147,6 +177,8 @@ def multiply(
     num_experts = 1 if offsets is None else len(offsets) - 1
     row_tiles = min(num_rows, triton.cdiv(num_rows, tiling.rows) + num_experts - 1)
     column_tiles = triton.cdiv(2 * out_features if gated else out_features, tiling.columns)
+    activation, is_interleaved = spec
+    lora = (update.values, update.values.stride(0), update.up.data) if update else (None, 0, None)
     linear[(row_tiles * column_tiles, num_heads)](
         x,
         x.stride(0),
@@ -161,8 +193,14 @@ def multiply(
         offsets,
         weight.shape[0] // (num_heads * num_experts),
         *head_strides,
+        *lora,
+        activation.alpha,
+        activation.limit,
+        LORA_RANK=update.values.shape[1] if update else 0,
         ACCUMULATE=accumulate,
         GATED=gated,
+        INTERLEAVED=is_interleaved,
+        ACTIVATION=int(activation.kind),
         NUM_GROUPS=num_experts,
         GROUPS_BLOCK=triton.next_power_of_2(num_experts),
         EVEN_DEPTH=in_features % tiling.depth == 0,

@@ -16,13 +16,16 @@ def _mask_groups(
     NUM_GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     TOPK_GROUPS: tl.constexpr,
+    NUM_BEST: tl.constexpr,
 ) -> tl.tensor:
-    """Masks `choice_scores` [EXPERTS_BLOCK] outside the TOPK_GROUPS groups whose two best experts score highest."""
+    """Masks `choice_scores` [EXPERTS_BLOCK] outside the TOPK_GROUPS groups whose NUM_BEST experts score highest."""
     groups = tl.arange(0, GROUPS_BLOCK)
     is_member = experts[None, :] // (NUM_EXPERTS // NUM_GROUPS) == groups[:, None]
     members = tl.where(is_member, choice_scores[None, :], -float("inf"))
-    others = tl.where(experts[None, :] == tl.argmax(members, 1)[:, None], -float("inf"), members)
-    group_scores = tl.max(members, 1) + tl.max(others, 1)
+    group_scores = tl.max(members, 1)
+    if NUM_BEST == 2:
+        others = tl.where(experts[None, :] == tl.argmax(members, 1)[:, None], -float("inf"), members)
+        group_scores += tl.max(others, 1)
     is_tied_before = (group_scores[None, :] == group_scores[:, None]) & (groups[None, :] < groups[:, None])
     is_better = (group_scores[None, :] > group_scores[:, None]) | is_tied_before
     num_better = tl.sum(is_better.to(tl.int32), 1)
@@ -34,7 +37,9 @@ def _mask_groups(
 def select_experts(
     router_logits: tl.tensor,
     logits_stride: tl.tensor,
+    logit_bias: tl.tensor,
     score_bias: tl.tensor,
+    expert_scales: tl.tensor,
     scale: tl.tensor,
     topk_ids: tl.tensor,
     ids_stride: tl.tensor,
@@ -46,20 +51,23 @@ def select_experts(
     NUM_GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     TOPK_GROUPS: tl.constexpr,
+    GROUP_SCORE_EXPERTS: tl.constexpr,
     RENORMALIZE: tl.constexpr,
 ) -> None:
     """Selects each token's TOP_K experts, best first, and computes their weights. The grid is (num_tokens,).
 
-        router_logits           [num_tokens, NUM_EXPERTS]
-        score_bias              [NUM_EXPERTS] or None
-        topk_ids, topk_weights  [num_tokens, TOP_K]
+        router_logits                          [num_tokens, NUM_EXPERTS]
+        logit_bias, score_bias, expert_scales  [NUM_EXPERTS] or None
+        topk_ids, topk_weights                 [num_tokens, TOP_K]
 
-    Scores are the softmax of the logits or, given `score_bias`, their sigmoids. The bias sways only the choice.
+    Scores are the softmax of the logits or, given `score_bias`, their sigmoids. That bias sways only the choice.
     """
     row = tl.program_id(0)
     experts = tl.arange(0, EXPERTS_BLOCK)
     choices = tl.arange(0, TOP_K_BLOCK)
     logits = tl.load(router_logits + row * logits_stride + experts, mask=experts < NUM_EXPERTS, other=-float("inf"))
+    if logit_bias is not None:
+        logits += tl.load(logit_bias + experts, mask=experts < NUM_EXPERTS, other=0.0)
     if score_bias is not None:
         scores = 1 / (1 + tl.exp(tl.minimum(-logits, 80.0)))
         choice_scores = scores + tl.load(score_bias + experts, mask=experts < NUM_EXPERTS, other=0.0)
@@ -69,7 +77,9 @@ def select_experts(
     choice_scores = tl.where(choice_scores == choice_scores, choice_scores, 0.0)  # NaN counts as 0
     choice_scores = tl.where(experts < NUM_EXPERTS, choice_scores, -float("inf"))
     if NUM_GROUPS > 1:
-        choice_scores = _mask_groups(choice_scores, experts, NUM_EXPERTS, NUM_GROUPS, GROUPS_BLOCK, TOPK_GROUPS)
+        choice_scores = _mask_groups(
+            choice_scores, experts, NUM_EXPERTS, NUM_GROUPS, GROUPS_BLOCK, TOPK_GROUPS, GROUP_SCORE_EXPERTS
+        )
 
     ids = tl.zeros((TOP_K_BLOCK,), tl.int32)
     weights = tl.zeros((TOP_K_BLOCK,), tl.float32)
@@ -80,6 +90,8 @@ def select_experts(
         choice_scores = tl.where(experts == best, -float("inf"), choice_scores)
     if RENORMALIZE:
         weights /= tl.sum(weights) + 1e-20
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + ids)
     tl.store(topk_ids + row * ids_stride + choices, ids, mask=choices < TOP_K)
     tl.store(topk_weights + row * TOP_K + choices, weights * scale, mask=choices < TOP_K)
 

@@ -22,9 +22,12 @@ from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_til
 from rollout.kernels.reference import PlainLayout
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
+    PLAIN_EXPERTS,
     Activation,
     AttentionSpec,
+    ExpertSpec,
     HeadShape,
+    LowRank,
     Norm,
     Placeholders,
     RouterSpec,
@@ -33,6 +36,7 @@ from rollout.kernels.specs import (
 
 _MAX_GRAPH_ROWS = 2048  # a larger step is long enough to hide its launches
 _WIDENED_ROWS = 2048  # how many rows are cast at a time for a float32 weight
+_NARROW_COLUMNS = 32
 _SORT_BLOCK = 128  # pairs
 _MAX_UNSPLIT_PAIRS = 256  # one program counts and sorts this many, which saves a launch
 _MAX_SORT_CHUNKS = 32
@@ -278,19 +282,51 @@ class TritonOps(PlainLayout):
                 torch.mm(widened[: len(source)].copy_(source), matrix, out=target)
 
     def grouped_linear(
-        self, num_rows: RowCount, x: Tensor, weight: Weight, offsets: Tensor | None, out: Tensor
+        self,
+        num_rows: RowCount,
+        x: Tensor,
+        weight: Weight,
+        offsets: Tensor | None,
+        out: Tensor,
+        source_rows: Tensor | None = None,
+        bias: Weight | None = None,
+        update: LowRank | None = None,
     ) -> None:
         if offsets is None:
             tiling = dense_tiling(out.shape[-1], weight.data.dtype)
         else:
             tiling = self._expert_tiling(num_rows, offsets)
-        matmul.multiply(tiling, int(num_rows), x, weight, out, offsets=offsets)
+            if out.shape[1] <= _NARROW_COLUMNS:  # as LoRA's down factors are
+                tiling = tiling._replace(columns=_NARROW_COLUMNS)
+        matmul.multiply(
+            tiling, int(num_rows), x, weight, out, bias=bias, offsets=offsets, source_rows=source_rows, update=update
+        )
 
     def grouped_gate_up(
-        self, num_pairs: RowCount, x: Tensor, source_rows: Tensor, weight: Weight, offsets: Tensor, out: Tensor
+        self,
+        num_pairs: RowCount,
+        x: Tensor,
+        source_rows: Tensor,
+        weight: Weight,
+        offsets: Tensor,
+        out: Tensor,
+        spec: ExpertSpec = PLAIN_EXPERTS,
+        bias: Weight | None = None,
+        update: LowRank | None = None,
     ) -> None:
-        tiling = self._expert_tiling(num_pairs, offsets)
-        matmul.multiply(tiling, int(num_pairs), x, weight, out, offsets=offsets, source_rows=source_rows, gated=True)
+        matmul.multiply(
+            self._expert_tiling(num_pairs, offsets),
+            int(num_pairs),
+            x,
+            weight,
+            out,
+            bias=bias,
+            offsets=offsets,
+            source_rows=source_rows,
+            gated=True,
+            spec=spec,
+            update=update,
+        )
 
     def _expert_tiling(self, num_pairs: RowCount, offsets: Tensor) -> Tiling:
         load = int(num_pairs) / (len(offsets) - 1)
@@ -304,11 +340,15 @@ class TritonOps(PlainLayout):
         score_bias: Weight | None,
         topk_ids: Tensor,
         topk_weights: Tensor,
+        logit_bias: Weight | None = None,
+        expert_scales: Weight | None = None,
     ) -> None:
-        inputs = (router_logits, router_logits.stride(0), _data_of(score_bias), spec.routed_scaling_factor)
+        vectors = map(_data_of, (logit_bias, score_bias, expert_scales))
+        inputs = (router_logits, router_logits.stride(0), *vectors, spec.routed_scaling_factor)
         outputs = (topk_ids, topk_ids.stride(0), topk_weights)
         sizes = _with_blocks(spec.num_experts, spec.top_k, spec.num_groups)
-        moe.select_experts[(int(num_tokens),)](*inputs, *outputs, *sizes, spec.topk_groups, spec.renormalize)
+        settings = (spec.topk_groups, spec.group_score_experts, spec.renormalize)
+        moe.select_experts[(int(num_tokens),)](*inputs, *outputs, *sizes, *settings)
 
     def sort_by_expert(
         self,

@@ -111,11 +111,6 @@ def _gated(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, alpha: tl.tensor,
 
 
 @triton.jit
-def _swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return _gated(gate, up, 0, 1.0, 0.0)
-
-
-@triton.jit
 def gated_activation(
     gate: tl.tensor,
     gate_stride: tl.tensor,

@@ -4,6 +4,7 @@ from rollout.models.families import (
     deepseek,
     gemma,
     glm,
+    gpt_oss,
     llama,
     qwen,
 )
@@ -15,4 +16,5 @@ FAMILIES: dict[str, Family] = {
     **deepseek.FAMILIES,
     **glm.FAMILIES,
     **gemma.FAMILIES,
+    **gpt_oss.FAMILIES,
 }

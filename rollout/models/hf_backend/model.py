@@ -21,7 +21,7 @@ from rollout.models.hf_backend.meta_model import (
     param_refs,
     renamed_on_disk,
 )
-from rollout.models.layers.moe import packed_experts
+from rollout.models.layers.experts import packed_experts
 from rollout.models.sharding import Shard
 from rollout.protocol.sync_commands import Whole
 

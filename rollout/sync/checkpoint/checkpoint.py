@@ -23,16 +23,16 @@ from rollout.sync.checkpoint.folders import (
     subfolder_hint,
 )
 from rollout.sync.checkpoint.multimodal import is_multimodal
+from rollout.sync.checkpoint.mxfp4 import with_mxfp4_dequantized
 from rollout.sync.checkpoint.saved_files import CONFIG, INDEX, SINGLE_FILE, FileWatch, check_one_save, weight_files
 from rollout.sync.checkpoint.served_model import ServedModel
 from rollout.sync.checkpoint.stored_names import ModelNames
 from rollout.sync.checkpoint.stored_tensors import FileTensor, StoredTensor, as_words, stored_in
 from rollout.sync.sources.adapter import Adapter
-from rollout.sync.sources.parts import in_parts
+from rollout.sync.sources.parts import in_parts, stays_unmerged
 from rollout.sync.sources.peft_updates import Merged, Source, TrainedTokens
 from rollout.weights.fused import parts_of
 from rollout.weights.layout import Layout, dtype_name, parse_dtype
-from rollout.weights.lora import DOWN
 from rollout.weights.model_config import check_same_config, config_fields, family_of
 from rollout.weights.validator import check_names
 
@@ -95,9 +95,8 @@ class Checkpoint:
     def needs_float32(self, layout: Layout, model: ServedModel) -> bool:
         """Says whether an update that PEFT keeps apart from its weight has to be merged, and would be rounded away."""
         for name, source in self._own_adapter_pairs(model):
-            first_part = layout.wholes[name].parts[0] if name in layout.wholes else name
             if isinstance(source, Merged):
-                stays_apart = source.plain_lora and first_part in layout.adaptable
+                stays_apart = source.plain_lora and layout.takes_adapter(name)
                 if source.needs_float32 and not stays_apart:
                     return True
         return False
@@ -122,7 +121,7 @@ class Checkpoint:
             raise SyncError(". ".join([str(error), *self.warnings])) from None
         return list(parts.values())
 
-    def _open_base(self, folder: Path) -> list[StoredTensor]:
+    def _open_base(self, folder: Path) -> list[FileTensor]:
         self.watch.add(folder / name for name in (CONFIG, INDEX, SINGLE_FILE))
         files = weight_files(folder)
         if not files:
@@ -135,7 +134,7 @@ class Checkpoint:
         tensors = [stored for file in files for stored in stored_in(file)]
         if not tensors:
             raise SyncError(f"The safetensors files in {folder} hold no tensors")
-        return tensors
+        return with_mxfp4_dequantized(tensors)
 
     def _open_adapter(self, folder: Path) -> None:
         self.watch.add(folder / name for name in (CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS))
@@ -154,7 +153,8 @@ class Checkpoint:
 
     def _find_in_base(self, name: str, prefixes: dict[str, str]) -> StoredTensor | None:
         names = ModelNames([name], prefixes)
-        return next((stored for stored in self._tensors if names.find(stored.name)), None)
+        in_files = (stored for stored in self._tensors if isinstance(stored, StoredTensor))
+        return next((stored for stored in in_files if names.find(stored.name)), None)
 
     def _load_from_base(self, name: str) -> Tensor:
         """Reads an embedding or a head. A multimodal model may keep it in another place on disk than in memory."""
@@ -225,16 +225,18 @@ def _converted(
 def _with_adapter(base: dict[str, FileTensor], pairs: list[tuple[str, Source]], schema: Schema) -> dict[str, Part]:
     """Puts saved modules in place of the base's, adds LoRA factors, and merges the updates that cannot stay apart."""
     parts: dict[str, Part] = dict(base)
+    at_hand: list[tuple[str, Source]] = []  # all that needs nothing of the base
     for whole, source in pairs:
-        if isinstance(source, Merged) and source.is_bare and schema.part_names(whole)[0] + DOWN not in schema.shapes:
+        if isinstance(source, Merged) and source.is_bare and not stays_unmerged(whole, source, schema):
             for name, shape, start in parts_of(schema, whole, tuple(source.shape)):
                 if name not in base or base[name].shape != shape:
                     raise SyncError(f"The adapter changes {whole} of shape {list(source.shape)}, which the base lacks")
                 parts[name] = ComputedTensor(name, shape, "float32", partial(_merged_rows, base[name], source, start))
         else:
-            for name, values in in_parts([(whole, source)], schema):
-                dtype = "float32" if isinstance(values, Merged) else dtype_name(values.dtype)
-                parts[name] = ComputedTensor(name, tuple(values.shape), dtype, partial(_rows, values))
+            at_hand.append((whole, source))
+    for name, values in in_parts(at_hand, schema):
+        dtype = "float32" if isinstance(values, Merged) else dtype_name(values.dtype)
+        parts[name] = ComputedTensor(name, tuple(values.shape), dtype, partial(_rows, values))
     return parts
 
 

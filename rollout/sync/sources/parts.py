@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rollout.protocol.errors import SyncError
 from rollout.protocol.sync_commands import Schema
+from rollout.sync.sources.expert_factors import ExpertFactors, is_unmerged_on_experts
 from rollout.sync.sources.fsdp import Sharded
 from rollout.sync.sources.peft_updates import Merged, Source
 from rollout.weights.fused import cut_tensor, parts_of, split_tensor
@@ -17,34 +18,53 @@ from rollout.weights.lora import DOWN, UP
 
 def in_parts(pairs: Iterable[tuple[str, Source]], schema: Schema) -> Iterator[tuple[str, Source]]:
     """Splits fused tensors, and takes a LoRA apart from its weight wherever the schema has room for its factors."""
+    expert_factors = ExpertFactors(schema)
     for name, source in pairs:
-        if isinstance(source, Tensor):
-            if name in schema.shapes and name not in schema.wholes:  # as nearly all are
-                yield name, source
-            else:
-                yield from split_tensor(schema, name, source)
-            continue
+        if not isinstance(source, Merged):
+            yield from _plain_parts(name, source, schema)
+        elif is_unmerged_on_experts(name, source, schema):
+            expert_factors.add(name, source)
+            if not source.is_bare:
+                yield from _plain_parts(name, source.base, schema)
+        else:
+            yield from _adapted_parts(name, source, schema)
+    yield from expert_factors.stacked()
+
+
+def stays_unmerged(name: str, source: Merged, schema: Schema) -> bool:
+    """Returns whether the schema has room for the factors of this weight's update."""
+    return schema.part_names(name)[0] + DOWN in schema.shapes or is_unmerged_on_experts(name, source, schema)
+
+
+def _plain_parts(name: str, source: Tensor | Sharded, schema: Schema) -> Iterator[tuple[str, Source]]:
+    if name in schema.shapes and name not in schema.wholes:  # as nearly all are
+        yield name, source
+    elif isinstance(source, Tensor):
+        yield from split_tensor(schema, name, source)
+    else:
         for part, shape, start in parts_of(schema, name, tuple(source.shape)):
-            if isinstance(source, Sharded):
-                yield part, _cut_sharded(name, source, shape, start)
-                continue
-            merged = _cut_merged(name, source, shape, start)
-            if part + DOWN in schema.shapes:
-                yield from _base_and_factors(part, merged)
-            elif merged.is_bare:
-                raise SyncError(
-                    f"The adapter for {name} cannot be applied: the model has no such weight, or this is not "
-                    "update_weights, or it can only be merged, like DoRA (use_dora) and LoRA on embeddings and "
-                    "experts. Send the PEFT model itself"
-                )
-            else:
-                yield part, merged
+            yield part, _cut_sharded(name, source, shape, start)
+
+
+def _adapted_parts(name: str, source: Merged, schema: Schema) -> Iterator[tuple[str, Source]]:
+    for part, shape, start in parts_of(schema, name, tuple(source.shape)):
+        merged = _cut_merged(name, source, shape, start)
+        if part + DOWN in schema.shapes:
+            yield from _base_and_factors(part, merged)
+        elif merged.is_bare:
+            raise SyncError(
+                f"The adapter for {name} cannot be applied: the model has no such weight, or this is not "
+                "update_weights, or it can only be merged, like DoRA (use_dora) and LoRA on embeddings. "
+                "Send the PEFT model itself"
+            )
+        else:
+            yield part, merged
 
 
 def lora_ranks_of(pairs: Iterable[tuple[str, Source]]) -> dict[str, int]:
     """Returns the LoRA rank of each weight whose update could stay unmerged."""
     loras = {name: source.plain_lora for name, source in pairs if isinstance(source, Merged)}
-    return {name: lora.down.shape[0] for name, lora in loras.items() if lora}
+    return {name: lora.lora_rank for name, lora in loras.items() if lora}
 
 
 def refuse_rounded_adapter(name: str, source: Source, schema: Schema) -> None:

@@ -29,6 +29,10 @@ class Lora:
     def width(self) -> int:
         return int(self.up.shape[0] if self.transposed else self.down.shape[1])
 
+    @property
+    def lora_rank(self) -> int:
+        return int(self.down.shape[0])
+
     def apply(self, rows: Tensor, first_row: int, dtype: torch.dtype) -> None:
         own = slice(first_row, first_row + len(rows))
         left, right = (self.down.T, self.up.T) if self.transposed else (self.up, self.down)
@@ -51,17 +55,21 @@ class LoraBias:
 
 @dataclass(frozen=True)
 class ParameterLora:
-    """LoRA from `target_parameters`. PEFT's forward pass merges it in the weight's dtype, so the same is done here."""
+    """LoRA from `target_parameters`. Where it has to be merged, that is done in the weight's dtype, as in PEFT."""
 
     down: Any  # lora_A: [experts * rank, inputs]
     up: Any  # lora_B: [outputs, rank * experts]
     scale: float
     experts: int  # 1 for a plain matrix
-    transposed: bool = False  # each expert is [inputs, outputs]
+    transposed: bool | None = None  # PEFT takes each expert to be [inputs, outputs]; a saved adapter does not say
 
     @property
     def width(self) -> int:
         return int(self.up.shape[0] if self.transposed else self.down.shape[1])
+
+    @property
+    def lora_rank(self) -> int:
+        return int(self.down.shape[0]) // self.experts
 
     def apply(self, rows: Tensor, first_row: int, dtype: torch.dtype) -> None:
         downs = self.down.unflatten(0, (self.experts, -1))  # [experts, rank, inputs]
@@ -95,7 +103,24 @@ class TrainedTokens:
         rows[places[is_here]] = self.values[is_here].to(dtype).float()
 
 
-Update = Lora | LoraBias | ParameterLora | TrainedTokens
+@dataclass(frozen=True)
+class Block:
+    """Puts a LoRA factor, once it is whole and `arrange` has made a matrix of it, in its place in a larger matrix."""
+
+    values: Any
+    arrange: Callable[[Tensor], Tensor]
+    first_row: int
+    first_column: int
+    width: int  # of the larger matrix
+
+    def apply(self, rows: Tensor, first_row: int, dtype: torch.dtype) -> None:
+        skipped = first_row - self.first_row
+        target = rows[max(0, -skipped) :, self.first_column :]
+        block = self.arrange(self.values)[max(0, skipped) :][: len(target)]
+        target[: len(block), : block.shape[1]] = block
+
+
+Update = Lora | LoraBias | ParameterLora | TrainedTokens | Block
 
 
 class Merged:
@@ -109,11 +134,11 @@ class Merged:
         self.device = base.device
 
     @property
-    def plain_lora(self) -> Lora | None:
+    def plain_lora(self) -> Lora | ParameterLora | None:
         """Its update, if that is a single LoRA, which the engine can apply without merging."""
-        first = self.updates[0]
-        if len(self.updates) == 1 and isinstance(first, Lora) and first.magnitudes is None:
-            return first
+        match self.updates:
+            case [Lora(magnitudes=None) | ParameterLora() as lora]:
+                return lora
         return None
 
     @property
