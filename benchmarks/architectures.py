@@ -1,13 +1,12 @@
 """`group` and `turns` on random models with recurrent states or sliding windows, beside vLLM or transformers.
 
-Both sides compute in float32, on the same checkpoint in bfloat16 and the same requests. vLLM is the peer if it can run
-the model on this processor, and otherwise transformers' `generate` is.
+Both sides compute in float32, on the same checkpoint in bfloat16 and the same requests. transformers' `generate` is
+the peer of the general path, and of Qwen3.5, which vLLM's CPU build runs only in bfloat16.
 """
 
 import argparse
 import contextlib
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +21,8 @@ from rollout.bench.measure import tokens_per_second
 from rollout.models.registry import read_config
 
 MAX_MODEL_LEN = 2048
-GENERAL_PATH = "LFM2"  # its peer is always transformers
+BESIDE_VLLM = {"gpt-oss", "Gemma-4"}
+LARGEST = "Qwen3.5-0.8B"  # it is shrunk twice as much as the others
 MODELS = {
     "Qwen3.5-0.8B": SHAPES["Qwen3.5-0.8B"],
     "gpt-oss": SHAPES["gpt-oss-20b"]
@@ -46,7 +46,7 @@ MODELS = {
         "num_attention_heads": 4,
         "num_key_value_heads": 1,
     },
-    GENERAL_PATH: {
+    "LFM2": {  # a convolution hybrid, which takes the general path
         "model_type": "lfm2",
         "vocab_size": 49152,
         "hidden_size": 768,
@@ -79,20 +79,15 @@ def shrunk(shape, factor):
 
 
 @contextlib.contextmanager
-def peer_of(folder, vllm_python, warm_up):
+def peer_of(name, folder, vllm_python):
     """Yields the peer's name, and a function from work and its number of turns to the peer's rate."""
-    if vllm_python:
+    if name in BESIDE_VLLM:
         with vllm(vllm_python, folder, "float32", skip_tokenizer_init=True) as peer:
-            try:
-                peer(warm_up, ignore_eos=True)
-            except ChildProcessError:
-                pass  # it has printed why
-            else:
-                yield "vLLM", lambda work, num_turns: peer(work, num_turns, ignore_eos=True)[0]
-                return
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    generate_rate(model, warm_up)
-    yield "transformers", partial(generate_rate, model)
+            yield "vLLM", lambda work, num_turns: peer(work, num_turns, ignore_eos=True)[0]
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        # It computes every turn's whole history, so its first turn is its fastest. Only that one is timed.
+        yield "transformers", lambda work, num_turns: generate_rate(model, work)
 
 
 def compare(name, arguments):
@@ -100,9 +95,10 @@ def compare(name, arguments):
     folder = checkpoint_of(name, arguments.folder)
     config = read_config(folder, trust_remote_code=False)
     token_ids = workloads.corpus(None, config.vocab_size)
-    shapes = {workload: shrunk(workloads.SHAPES[workload], arguments.shrink) for workload in arguments.workloads}
+    factor = 2 * arguments.shrink if name == LARGEST and arguments.shrink > 1 else arguments.shrink
+    shapes = {workload: shrunk(workloads.SHAPES[workload], factor) for workload in arguments.workloads}
     works = {workload: (workloads.build(shape, token_ids), shape.num_turns) for workload, shape in shapes.items()}
-    warm_up = [(token_ids[:40], 3), (token_ids[40:60], 4)]
+    warm_up = [(token_ids[:40], 3), (token_ids[40:80], 4)]
 
     with Engine(folder, device="cpu", dtype=arguments.dtype, max_model_len=MAX_MODEL_LEN) as engine:
         tokens_per_second(engine, warm_up)
@@ -110,8 +106,9 @@ def compare(name, arguments):
         dtype = getattr(torch, arguments.dtype)
         machine = roofline.measure_machine("cpu", dtype, engine.status().threads)
     peer_name, theirs = "", {}
-    if not arguments.no_peer:
-        with peer_of(folder, None if name == GENERAL_PATH else arguments.vllm_python, warm_up) as (peer_name, peer):
+    if arguments.vllm_python:
+        with peer_of(name, folder, arguments.vllm_python) as (peer_name, peer):
+            peer(warm_up, 1)
             theirs = {workload: peer(*work) for workload, work in works.items()}
 
     for workload, rate in ours.items():
@@ -122,12 +119,13 @@ def compare(name, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("vllm_python", nargs="?", help="the Python of an environment made by install-vllm")
+    parser.add_argument(
+        "vllm_python", nargs="?", help="the Python of an environment made by install-vllm; else no peer runs"
+    )
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--workloads", nargs="+", choices=workloads.SHAPES, default=["group", "turns"])
     parser.add_argument("--shrink", type=int, default=1, help="divides the number of prompts and the answers' lengths")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of rollout's weights")
-    parser.add_argument("--no-peer", action="store_true", help="measures only rollout")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()) / "rollout-random-models")
     arguments = parser.parse_args()
     print("| Model | Workload | rollout | Of roofline | Peer | Peer's rate | Ratio |\n" + "|---" * 7 + "|")

@@ -2,15 +2,14 @@
 
 import statistics
 import tempfile
+import time
 
 import torch
 from throughput import ROUNDS, SMALL, vllm, warm_up_work, work_of
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rollout import Engine
 from rollout.bench.measure import tokens_per_second
-from rollout.bench.workloads import rate_of
 
 GPT2 = "openai-community/gpt2"
 MOE_FIELDS = {
@@ -36,19 +35,13 @@ def in_turns(engine, peer, rounds):
     return list(map(statistics.median, zip(*rates, strict=True)))
 
 
-def generate_rate(model, work, num_turns=1):
-    """Returns the rate of transformers' `generate`. Each turn is one batch, which runs to its longest sample."""
-
-    def generate(turn):
-        prompts = [torch.tensor(prompt) for prompt, _ in turn]
-        ids = pad_sequence(prompts, batch_first=True, padding_side="left")
-        mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
-        longest = max(length for _, length in turn)
-        lengths = {"min_new_tokens": longest, "max_new_tokens": longest}
-        rows = model.generate(ids, attention_mask=mask, do_sample=True, top_k=0, pad_token_id=0, **lengths)
-        return [row[:length].tolist() for row, (_, length) in zip(rows[:, ids.shape[1] :], turn, strict=True)]
-
-    return rate_of(generate, work, num_turns)
+def generate_rate(model, work):
+    """Returns the rate of transformers' `generate` on one batch, which runs to its longest sample."""
+    prompts = torch.tensor([prompt for prompt, _ in work])
+    longest = max(length for _, length in work)
+    started = time.perf_counter()
+    model.generate(prompts, do_sample=True, top_k=0, min_new_tokens=longest, max_new_tokens=longest, pad_token_id=0)
+    return sum(length for _, length in work) / (time.perf_counter() - started)
 
 
 def comparisons(python):
