@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import PlannedCopy
+from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
@@ -288,6 +289,25 @@ class Ops(ABC):
         """Runs causal attention of the queries in `qkv` over the cache, into [tokens, spec.output_width].
 
         `sinks` is [num_heads]. A page that lies wholly before a row's window may be another's, and is not read for it.
+        """
+
+    @abstractmethod
+    def gated_delta_net(
+        self,
+        batch: Batch,
+        spec: DeltaNetSpec,
+        projected: Tensor,  # [tokens, any], with the columns of `spec.sections`
+        weights: DeltaNetWeights,
+        eps: float,  # of the gated norm
+        conv_states: Tensor,  # [num_states, *spec.conv_state_shape], float32
+        recurrent_states: Tensor,  # [num_states, *spec.recurrent_state_shape], float32
+        workspace: Tensor,  # [tokens, spec.workspace_width]
+        out: Tensor,  # [tokens, spec.value_dim]
+    ) -> None:
+        """Applies the causal convolution, the gated delta rule and the gated norm to each run, from its source state.
+
+        It stores the states that `batch.state_targets` names. On CPU, and if the backend is deterministic, a token's
+        bits do not depend on where its sequence was cut into runs.
         """
 
     @abstractmethod

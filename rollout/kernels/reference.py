@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, RowCount
 from rollout.kernels.checked_copy import reference_copy
+from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights, reference_gated_delta_net
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
 from rollout.kernels.specs import (
@@ -371,6 +372,20 @@ class ReferenceOps(PlainLayout):
             distance = positions[:, None] - context  # [rows, context]
             is_visible = (distance >= 0) & (distance < window)
             out[rows] = _attention(spec, query, key, value, is_visible, sinks).transpose(0, 1).flatten(1)
+
+    def gated_delta_net(
+        self,
+        batch: Batch,
+        spec: DeltaNetSpec,
+        projected: Tensor,
+        weights: DeltaNetWeights,
+        eps: float,
+        conv_states: Tensor,
+        recurrent_states: Tensor,
+        workspace: Tensor,
+        out: Tensor,
+    ) -> None:
+        reference_gated_delta_net(batch, spec, projected, weights, eps, conv_states, recurrent_states, out)
 
     def sample(
         self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor

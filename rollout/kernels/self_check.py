@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
+from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import packed_words
 from rollout.kernels.reference import ReferenceOps
@@ -46,9 +47,27 @@ _LONG_STEPS = [
     ([*range(1100, 1120), 1100], [0] * 20 + [1]),  # the same for a prefill
 ]
 _LONG_PAGES = np.arange(272, dtype=np.int32) // 32 % 3  # parts must differ, or their weights would not matter
+_STATE_STEPS = [  # each run's source, and the target of each of its rows
+    [(-1, [-1, -1, -1, 0])],
+    [(0, [1]), (0, [2, 3])],  # a fork, and a draft
+    [(1, [1]), (3, [3])],
+]
+_CHUNKED_STATE_STEPS = [[(2, [-1] * 36 + [0, -1, -1, 2])], [(0, [0]), (2, [2])]]  # a GPU has another form for prefill
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of the largest value
 
 Results = Iterator[tuple[str, Tensor]]  # a kernel's name, and a tensor that is valid until the next is asked for
+
+
+def host_batch_of_runs(runs: Sequence[tuple[int, list[int]]]) -> HostBatch:
+    """Returns a step without pages, from each run's source and the targets of its rows."""
+    run_table = []
+    state_targets: list[int] = []
+    for source, targets in runs:
+        run_table.append((len(state_targets), len(targets), source, targets[-1]))
+        state_targets += targets
+    zeros = np.zeros(len(state_targets), np.int32)
+    states = {"run_table": np.array(run_table, np.int32), "state_targets": np.array(state_targets, np.int32)}
+    return HostBatch(zeros, zeros, zeros[:, None], **states)
 
 
 class _Trial:
@@ -85,6 +104,7 @@ class _Trial:
         routing: RouterSpec | None,
         for_gpu: bool,
         experts: ExpertSpec = PLAIN_EXPERTS,
+        delta_nets: Sequence[DeltaNetSpec] = (),
     ) -> Results:
         """Runs every kernel that such a model needs."""
         table = self._weight(_TABLE_ROWS, hidden_size)
@@ -94,6 +114,8 @@ class _Trial:
         yield from self._dense_results(table, norm, for_gpu)
         if routing:
             yield from self._moe_results(routing, experts, for_gpu)
+        for delta_net in delta_nets:
+            yield from self._delta_net_results(delta_net, for_gpu)
         for spec, norms in zip(specs, qk_norms, strict=True):
             yield from self._attention_results(_for_random_inputs(spec), norms, for_gpu)
         yield from self._sampling_results(vocab_size)
@@ -183,6 +205,25 @@ class _Trial:
             ops.grouped_linear(padded_pairs, x, down_proj, offsets, out, bias=down_bias)
             yield "grouped_linear", out
 
+    def _delta_net_results(self, spec: DeltaNetSpec, for_gpu: bool) -> Results:
+        """Backends order a state's values as they like, so a state is checked by the outputs that follow from it."""
+        ops = self._ops
+        batch = self._batch
+        sizes = (spec.conv_dim * spec.conv_kernel_size, spec.num_value_heads, spec.num_value_heads, spec.value_head_dim)
+        weights = DeltaNetWeights(*(Weight(self._random(size), (size,)) for size in sizes))
+        weights.dt_bias.data.sub_(3)  # or a state would be forgotten within a few tokens
+        shapes = (spec.conv_state_shape, spec.recurrent_state_shape)
+        conv_states, recurrent_states = (torch.full((4, *shape), math.nan, device=ops.device) for shape in shapes)
+        workspace = self._buffer(spec.workspace_width, _CONTEXT)
+        out = self._buffer(spec.value_dim, _CONTEXT)
+        for runs in _STATE_STEPS + _CHUNKED_STATE_STEPS if for_gpu else _STATE_STEPS:
+            host = host_batch_of_runs(runs)
+            batch.load(host)
+            ops.plan(batch, [], host)
+            projected = self._buffer(spec.projected_width, len(host.slots))
+            ops.gated_delta_net(batch, spec, projected, weights, 1e-6, conv_states, recurrent_states, workspace, out)
+            yield "gated_delta_net", out[: len(host.slots)]
+
     def _attention_results(self, spec: AttentionSpec, qk_norms: tuple[Weight, Weight], for_gpu: bool) -> Results:
         ops = self._ops
         batch = self._batch
@@ -264,14 +305,16 @@ def first_wrong_kernel(
     vocab_size: int,
     routing: RouterSpec | None = None,
     experts: ExpertSpec = PLAIN_EXPERTS,
+    delta_nets: Sequence[DeltaNetSpec] = (),
 ) -> str | None:
     """Returns the name of the first kernel that disagrees with its reference at a model's sizes, if any does.
 
     `ops` must be an instance of its own, since a backend ties itself to the first batch that it sees.
     """
     reference = ReferenceOps(torch.device("cpu"), ops.weight_dtype, torch.float32)
-    actual_results = _Trial(ops).results(specs, hidden_size, vocab_size, routing, ops.is_cuda, experts)
-    expected_results = _Trial(reference).results(specs, hidden_size, vocab_size, routing, ops.is_cuda, experts)
+    model = (specs, hidden_size, vocab_size, routing, ops.is_cuda, experts, delta_nets)
+    actual_results = _Trial(ops).results(*model)
+    expected_results = _Trial(reference).results(*model)
     for (name, actual), (_, expected) in zip(actual_results, expected_results, strict=True):
         tolerance = _TOLERANCE[ops.activation_dtype] if expected.is_floating_point() else 0
         error = (actual.cpu().float() - expected).abs().max()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rollout.kernels.delta_net import DeltaNetSpec
 from rollout.kernels.specs import NO_PLACEHOLDERS, SILU, Activation, AttentionSpec, ExpertSpec, Placeholders, RouterSpec
 
 
@@ -100,17 +101,6 @@ class MLAConfig:
     rope_interleave: bool
 
 
-@dataclass(frozen=True)
-class GatedDeltaNetConfig:
-    """The sizes of a Gated DeltaNet block, which mixes tokens through a recurrent state and has no KV."""
-
-    num_key_heads: int
-    num_value_heads: int
-    key_head_dim: int
-    value_head_dim: int
-    conv_kernel_size: int
-
-
 class PerLayerEmbeddingConfig(NamedTuple):
     """The sizes of Gemma 4's per-layer embeddings."""
 
@@ -137,7 +127,7 @@ class LayerSpec:
     attention: AttentionSpec | None  # None if another block mixes the tokens
     mla: MLAConfig | None = None  # None for grouped-query attention
     moe: MoEConfig | None = None  # None for a dense MLP
-    gated_delta_net: GatedDeltaNetConfig | None = None  # in place of attention
+    gated_delta_net: DeltaNetSpec | None = None  # in place of attention
     rope_index: int = 0  # in `ModelConfig.ropes`
     kv_source: int | None = None  # the earlier layer whose KV it reads, if it has none of its own
     intermediate_size: int = 0  # of its dense MLP, if that is not the model's
@@ -197,6 +187,11 @@ class ModelConfig:
     def attention_specs(self) -> tuple[AttentionSpec, ...]:
         """The distinct kinds of attention among the layers."""
         return tuple(dict.fromkeys(layer.attention for layer in self.layers if layer.attention))
+
+    @property
+    def delta_net_specs(self) -> tuple[DeltaNetSpec, ...]:
+        """The distinct kinds of Gated DeltaNet among the layers."""
+        return tuple(dict.fromkeys(layer.gated_delta_net for layer in self.layers if layer.gated_delta_net))
 
     @property
     def is_native(self) -> bool:

@@ -8,6 +8,7 @@ from rollout.kernels.specs import Norm
 from rollout.models.base import ForwardContext, Model
 from rollout.models.config import LayerSpec, ModelConfig
 from rollout.models.layers.attention import GroupedQueryAttention
+from rollout.models.layers.delta_net import GatedDeltaNet
 from rollout.models.layers.embedding import Embedding
 from rollout.models.layers.mla import MLAAttention
 from rollout.models.layers.mlp import DenseMlp
@@ -98,6 +99,8 @@ class Decoder(Model):
         return MlpBesideMoE(self, prefix, mlp, MoEBlock(self, prefix, layer.moe, index)) if layer.moe else mlp
 
     def _token_mixer(self, prefix: str, layer: LayerSpec) -> Block:
+        if layer.gated_delta_net:
+            return GatedDeltaNet(self, f"{prefix}.linear_attn", layer.gated_delta_net)
         assert layer.attention
         if layer.mla:
             return MLAAttention(self, f"{prefix}.self_attn", layer.attention, layer.mla)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from rollout.kernels.delta_net import DeltaNetSpec
 from rollout.kernels.specs import AttentionSpec
 from rollout.models.config import LayerSpec, ModelConfig
 from rollout.protocol.errors import StartupError
@@ -30,6 +31,11 @@ class Shard:
         """Returns a layer's attention with only the heads that this rank holds."""
         num_kv_heads = spec.num_kv_heads // self._num_kv_parts(spec)
         return replace(spec, num_heads=spec.num_heads // self.tp_size, num_kv_heads=num_kv_heads)
+
+    def delta_net(self, spec: DeltaNetSpec) -> DeltaNetSpec:
+        """Returns a layer's Gated DeltaNet with only the heads that this rank holds."""
+        num_key_heads = spec.num_key_heads // self.tp_size
+        return replace(spec, num_key_heads=num_key_heads, num_value_heads=num_key_heads * spec.group_size)
 
     def kv_rows(self, spec: AttentionSpec) -> range:
         """Returns this rank's rows of a layer's k_proj and v_proj."""

@@ -86,10 +86,11 @@ def check_kernels(ops: Ops, config: ModelConfig, shard: Shard) -> None:
     """Runs each kernel against its reference, and raises a StartupError if one cannot be built or is wrong."""
     specs = _specs_to_check(config, shard)
     routing = config.moe.routing if config.moe else None
+    delta_nets = [shard.delta_net(spec) for spec in config.delta_net_specs]
     try:
         # Triton launches on the current GPU, wherever its operands are.
         with torch.cuda.device(ops.device) if ops.is_cuda else contextlib.nullcontext():
-            name = first_wrong_kernel(ops, specs, config.hidden_size, config.vocab_size, routing)
+            name = first_wrong_kernel(ops, specs, config.hidden_size, config.vocab_size, routing, delta_nets=delta_nets)
     except Exception as error:
         builds_launcher = ops.is_cuda and not isinstance(ops, ReferenceOps)
         missing = missing_build_tools() if builds_launcher else None

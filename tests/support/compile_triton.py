@@ -26,7 +26,7 @@ from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 from rollout.kernels import cuda, self_check
-from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch
+from rollout.kernels.batch import PAGE_TOKENS, Batch
 from rollout.kernels.cuda.ops import TritonOps
 from rollout.kernels.specs import Weight
 from rollout.models.base import ForwardContext
@@ -45,16 +45,19 @@ MODELS = {  # the family, its departures from transformers' defaults, and the ra
     "qwen2.5-7b": ("qwen2", QWEN2_7B, 1),
     "smollm2-135m": ("llama", SMOL | {"vocab_size": 49152}, 1),
     "qwen1.5-moe": ("qwen2_moe", {}, 2),
+    "qwen3.5-9b": ("qwen3_5_text", {}, 1),
     "phi3": ("phi3", {"partial_rotary_factor": 0.75}, 1),
 }
 OTHER_OPTIONS = [  # what is compiled beside each model's defaults
     ("qwen3-8b", {"deterministic": True}),
     ("qwen3-30b-a3b", {"deterministic": True}),
     ("smollm2-135m", {"deterministic": True}),
+    ("qwen3.5-9b", {"deterministic": True}),
     ("qwen3-8b", {"lora_rank": 16}),
     ("qwen3-8b", {"dtype": torch.float32}),
     ("smollm2-135m", {"dtype": torch.float32}),
     ("deepseek-v3", {"dtype": torch.float32}),
+    ("qwen3.5-9b", {"dtype": torch.float32}),
 ]
 GPUS = {  # an H100, and an A100 with the least shared memory that a card of its generation has
     90: SimpleNamespace(major=9, minor=0, multi_processor_count=132, shared_memory_per_multiprocessor=228 * 1024),
@@ -78,7 +81,8 @@ def host_batch(*sequences):
     slots = np.repeat(np.arange(len(sequences)), [length for _, length in sequences])
     page_table = np.arange(MAX_RUNNING * MAX_PAGES, dtype=np.int32).reshape(MAX_RUNNING, MAX_PAGES)
     page_table[:, : 1024 // PAGE_TOKENS] = page_table[np.arange(MAX_RUNNING) // 16 * 16, : 1024 // PAGE_TOKENS]
-    return HostBatch(positions.astype(np.int32), slots.astype(np.int32), page_table)
+    runs = self_check.host_batch_of_runs([(0, [-1] * (length - 1) + [0]) for _, length in sequences])
+    return runs._replace(positions=positions.astype(np.int32), slots=slots.astype(np.int32), page_table=page_table)
 
 
 STEPS = {
@@ -194,7 +198,8 @@ def run_steps(model, lora_rank=0, **options):
     }
     logits = torch.empty(MAX_RUNNING, config.vocab_size)
     rope_tables = [rope.table(1) for rope in config.ropes]
-    context = ForwardContext(ops, batch, weights, adapter, buffers, caches, rope_tables, logits, None)
+    states = {name: torch.empty(1, *shape, dtype=dtype) for name, (shape, dtype) in model.states.items()}
+    context = ForwardContext(ops, batch, weights, adapter, buffers, caches, rope_tables, logits, None, states)
 
     def run(part):
         with TorchLaunches():

@@ -22,6 +22,12 @@ GEMMA4 = ALTERNATING | {"global_head_dim": 32, "final_logit_softcapping": 3.0}
 
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
+HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 10}
+
+QWEN3_5 = HYBRID | DELTA_NET | {"linear_value_head_dim": 7, "head_dim": 16}
+
 # Each is named by its `model_type`, unless it gives one.
 NATIVE = {
     "mixtral": {"num_local_experts": 3, "sliding_window": 20},
@@ -53,6 +59,11 @@ NATIVE = {
     "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 37, "swiglu_limit": 1.0}
     | {"head_dim": 16, "sliding_window": 20, "max_position_embeddings": 128, "tie_word_embeddings": False}
     | {"rope_parameters": YARN | {"truncate": False}},
+    "qwen3_5_text": QWEN3_5 | {"attention_bias": True},
+    "qwen3_5_moe_text": QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 30, "linear_num_value_heads": 2},
+    "qwen3_next": QWEN3_5
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 30, "mlp_only_layers": [1], "linear_conv_kernel_dim": 3},
 }
 
 OTHERS = {

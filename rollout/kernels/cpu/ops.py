@@ -9,10 +9,11 @@ from torch import Tensor
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, RowCount, common_stride
 from rollout.kernels.checked_copy import PlannedCopy
-from rollout.kernels.cpu import attention, experts, linear, masks, moe, packing, rowwise, sampling
+from rollout.kernels.cpu import attention, delta_net, experts, linear, masks, moe, packing, rowwise, sampling
 from rollout.kernels.cpu.compiler import compiled
 from rollout.kernels.cpu.graph import Argument, CpuGraph, Threads
 from rollout.kernels.cpu.target import PANEL, TILE_ROWS
+from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
@@ -324,6 +325,25 @@ class CpuOps(Ops):
         self._run(
             attention.attend, *operands, *options, out, out.stride(0), chunks_per_thread=attention.CHUNKS_PER_THREAD
         )
+
+    def gated_delta_net(
+        self,
+        batch: Batch,
+        spec: DeltaNetSpec,
+        projected: Tensor,
+        weights: DeltaNetWeights,
+        eps: float,
+        conv_states: Tensor,
+        recurrent_states: Tensor,
+        workspace: Tensor,
+        out: Tensor,
+    ) -> None:
+        self._threads.reserve_scratch(delta_net.scratch_values(spec))
+        runs = (batch.runs, batch.run_table, batch.state_targets)
+        sizes = (spec.num_key_heads, spec.conv_kernel_size, torch.tensor(spec.sections))
+        operands = (projected, projected.stride(0), *weights, float(eps), conv_states, recurrent_states)
+        arguments = (*runs, *sizes, *operands, out, out.stride(0))
+        self._run(delta_net.gated_delta_net, *arguments, chunks_per_thread=delta_net.CHUNKS_PER_THREAD)
 
     def sample(
         self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor

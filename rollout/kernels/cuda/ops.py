@@ -17,8 +17,10 @@ from rollout.kernels.cuda import copying, matmul, moe, rowwise, sampling
 from rollout.kernels.cuda.attention import TritonAttention
 from rollout.kernels.cuda.attention_tiles import tiles_for
 from rollout.kernels.cuda.cache import use_tolerant_cache
+from rollout.kernels.cuda.delta_net import TritonDeltaNet
 from rollout.kernels.cuda.flashinfer_attention import FlashInferAttention
 from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_tiling
+from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.reference import PlainLayout
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
@@ -104,6 +106,7 @@ class TritonOps(PlainLayout):
         self._deterministic = deterministic
         self._uses_flashinfer = flashinfer
         self._attention: dict[tuple[HeadShape, int], AttentionBackend] = {}  # by heads and sliding window
+        self._delta_net: TritonDeltaNet | None = None
         self._graph_sizes: list[int] = []
         self._planned_graph_rows: int | None = None  # None if the planned step runs eagerly
         self._scratch: dict[tuple[int, int, torch.dtype], Tensor] = {}
@@ -162,6 +165,13 @@ class TritonOps(PlainLayout):
         for backend in self._attention.values():
             if not backend.plan(host, graph_rows):
                 self._planned_graph_rows = None
+        if (self._delta_net or len(host.run_table)) and not self._delta_net_for(batch).plan(host, graph_rows):
+            self._planned_graph_rows = None
+
+    def _delta_net_for(self, batch: Batch) -> TritonDeltaNet:
+        if self._delta_net is None:
+            self._delta_net = TritonDeltaNet(batch, self.activation_dtype, self._deterministic)
+        return self._delta_net
 
     def _new_attention(self, batch: Batch, spec: AttentionSpec) -> AttentionBackend:
         workspace = self.attention_workspace
@@ -472,6 +482,20 @@ class TritonOps(PlainLayout):
         self, batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache: Tensor, out: Tensor, sinks: Weight | None = None
     ) -> None:
         self._attention[spec.head_shape, spec.sliding_window].run(spec, qkv, kv_cache, out, _data_of(sinks))
+
+    def gated_delta_net(
+        self,
+        batch: Batch,
+        spec: DeltaNetSpec,
+        projected: Tensor,
+        weights: DeltaNetWeights,
+        eps: float,
+        conv_states: Tensor,
+        recurrent_states: Tensor,
+        workspace: Tensor,
+        out: Tensor,
+    ) -> None:
+        self._delta_net_for(batch).run(spec, projected, weights, eps, conv_states, recurrent_states, workspace, out)
 
     def sample(
         self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor

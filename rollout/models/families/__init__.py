@@ -7,12 +7,14 @@ from rollout.models.families import (
     gpt_oss,
     llama,
     qwen,
+    qwen3_5,
 )
 from rollout.models.families.common import Family
 
 FAMILIES: dict[str, Family] = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
+    **qwen3_5.FAMILIES,
     **deepseek.FAMILIES,
     **glm.FAMILIES,
     **gemma.FAMILIES,

@@ -24,7 +24,7 @@ def _qwen3(config: Any) -> Fields:
     return gqa_layers(config, window_by_layer(config)) | attention_bias(config) | {"qk_norm": True}
 
 
-def _qwen_routed_experts(config: Any, renormalize: bool) -> MoEConfig | None:
+def qwen_routed_experts(config: Any, renormalize: bool) -> MoEConfig | None:
     if not config.num_experts:
         return None
     step = config.decoder_sparse_step
@@ -36,16 +36,20 @@ def _qwen_routed_experts(config: Any, renormalize: bool) -> MoEConfig | None:
     )
 
 
+def with_shared_expert(config: Any, moe: MoEConfig | None) -> MoEConfig | None:
+    if moe is None:
+        return None
+    shared_size = config.shared_expert_intermediate_size
+    return replace(moe, shared_intermediate_size=shared_size, shared_name="shared_expert", has_shared_gate=True)
+
+
 def _qwen2_moe(config: Any) -> Fields:
-    moe = _qwen_routed_experts(config, config.norm_topk_prob)
-    if moe:
-        shared_size = config.shared_expert_intermediate_size
-        moe = replace(moe, shared_intermediate_size=shared_size, shared_name="shared_expert", has_shared_gate=True)
+    moe = with_shared_expert(config, qwen_routed_experts(config, config.norm_topk_prob))
     return gqa_layers(config, window_by_layer(config), moe) | {"qkv_bias": config.qkv_bias}
 
 
 def _qwen3_moe(config: Any) -> Fields:
-    layers = gqa_layers(config, one_window(config), _qwen_routed_experts(config, config.norm_topk_prob))
+    layers = gqa_layers(config, one_window(config), qwen_routed_experts(config, config.norm_topk_prob))
     return layers | attention_bias(config) | {"qk_norm": True}
 
 
@@ -54,7 +58,7 @@ def _qwen3_vl(config: Any, moe: MoEConfig | None = None) -> Fields:
 
 
 def _qwen3_vl_moe(config: Any) -> Fields:
-    return _qwen3_vl(config, _qwen_routed_experts(config, renormalize=True))
+    return _qwen3_vl(config, qwen_routed_experts(config, renormalize=True))
 
 
 FAMILIES = {
