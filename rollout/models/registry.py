@@ -1,5 +1,6 @@
 """Reads a folder's `ModelConfig`: that of a native family, or one traced from transformers' code."""
 
+import functools
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from rollout.models.config import ModelConfig
 from rollout.models.families import FAMILIES
-from rollout.models.families.common import ATTENTION_LAYER_TYPES, Family, Fields, NotNative
+from rollout.models.families.common import Family, Fields, NotNative
 from rollout.models.families.multimodal import WRAPPERS
 from rollout.models.families.rope import read_rope
 from rollout.protocol.errors import StartupError
@@ -20,11 +21,7 @@ from rollout.sync.checkpoint.folders import model_folders
 from rollout.sync.checkpoint.saved_files import CONFIG, GENERATION_CONFIG
 from rollout.weights.model_config import family_of
 
-_OTHER_INPUTS = ("vision_config", "audio_config", "text_config")
-SUPPORTED = (
-    f"Supported: unquantised text decoders, natively of the types {', '.join(FAMILIES)}, and others with ordinary "
-    "attention through transformers"
-)
+SUPPORTED = "Supported: unquantised models that generate text from left to right"
 
 
 def _why_unsupported(config: Any) -> str | None:
@@ -97,21 +94,18 @@ def _is_installed(version: str) -> bool:
     return Version(transformers.__version__).release >= Version(version).release
 
 
-def _traced_fields(config: Any, has_own_code: bool) -> Fields:
+def _traced_fields(config: Any, text_config: Any, has_own_code: bool) -> Fields:
     # Imported late, as transformers' models take seconds to import.
-    from rollout.models.hf_backend.probe import trace_layers
+    from rollout.models.hf_backend.self_check import trace_model
 
+    if not has_own_code:
+        config.auto_map = {}
+    trace_for = functools.cache(functools.partial(trace_model, config, _max_positions(text_config, is_native=False)))
     try:
-        if other_inputs := [name for name in _OTHER_INPUTS if getattr(config, name, None)]:
-            raise ValueError(f"it takes more than text ({', '.join(other_inputs)})")
-        if other_layers := _other_layer_types(config, ATTENTION_LAYER_TYPES):
-            raise ValueError(f"it has layers that are not ordinary attention (layer_types has {other_layers})")
-        if not has_own_code:
-            config.auto_map = {}
-        layers = trace_layers(config, _max_positions(config, is_native=False))
+        trace = trace_for(1)
     except Exception as error:
         raise StartupError(f"This {config.model_type!r} model cannot run: {error}. {SUPPORTED}") from error
-    return {"implementation": "transformers", "layers": layers}
+    return trace.config_fields() | {"implementation": "transformers", "trace": trace_for}
 
 
 def _eos_ids(folder: Path, config: Any, text_config: Any) -> list[int]:
@@ -158,12 +152,14 @@ def read_config(folder: Path, trust_remote_code: bool, **changes: Any) -> ModelC
     if not has_own_code:
         with suppress(NotNative):
             native_fields = _native_fields(config, text_config)
-    fields = native_fields or _traced_fields(config, has_own_code)
+    fields: Fields = {
+        "vocab_size": text_config.vocab_size,
+        "max_positions": _max_positions(text_config, is_native=True),
+    }
+    fields |= native_fields or _traced_fields(config, text_config, has_own_code)
     return ModelConfig(
         transformers_config=config,
-        vocab_size=text_config.vocab_size,
         hidden_size=text_config.hidden_size,
-        max_positions=_max_positions(text_config, is_native=native_fields is not None),
         dtype=config.dtype or text_config.dtype or torch.float32,
         has_master_weights=getattr(config, "has_master_weights", False),
         eos_ids=_eos_ids(folders.holding(GENERATION_CONFIG), config, text_config),

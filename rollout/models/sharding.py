@@ -57,10 +57,20 @@ def _why_not(layer: LayerSpec, tp_size: int) -> str | None:
     return None
 
 
+def _why_code_cannot_split(config: ModelConfig, tp_size: int) -> str | None:
+    """Says why `tp_size` ranks cannot run a model through transformers' code, if they cannot."""
+    assert config.trace
+    try:
+        config.trace(tp_size)
+    except Exception as error:  # of any kind, since the model's own code has been run
+        return str(error)
+    return None
+
+
 def usable_tp_sizes(config: ModelConfig) -> list[int]:
     """Returns the sizes that split every layer's heads evenly and leave no rank with an empty matrix."""
     if not config.is_native:
-        return [1]
+        return [size for size in (1, 2, 4, 8) if not _why_code_cannot_split(config, size)]
     widths = [config.vocab_size, *(spec.num_heads for spec in config.attention_specs)]
     widths += [layer.moe.intermediate_size if layer.moe else config.intermediate_size for layer in config.layers]
     return [size for size in range(1, min(widths) + 1) if not any(_why_not(layer, size) for layer in config.layers)]
@@ -68,8 +78,10 @@ def usable_tp_sizes(config: ModelConfig) -> list[int]:
 
 def shard_of(config: ModelConfig, rank: int, tp_size: int) -> Shard:
     """Returns a rank's shard, or raises a StartupError if the model cannot be split over `tp_size` ranks."""
-    if not config.is_native and tp_size > 1:
-        raise StartupError("A model that runs through transformers' code needs tp_size=1. dp_size can be larger")
+    if not config.is_native:
+        if cause := _why_code_cannot_split(config, tp_size):
+            raise StartupError(f"tp_size={tp_size} cannot split this model: {cause}. Use replicas (dp_size) instead")
+        return Shard(rank, tp_size)
     usable = usable_tp_sizes(config)
     if tp_size not in usable:
         reasons = filter(None, (_why_not(layer, tp_size) for layer in config.layers))

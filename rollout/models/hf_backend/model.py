@@ -1,52 +1,31 @@
 """Runs transformers' own modelling code on our weights, matrix products and paged attention."""
 
-import dataclasses
-import functools
-import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from rollout.kernels.batch import RowCount
-from rollout.kernels.specs import AttentionSpec
-from rollout.models.base import ForwardContext, Model
+from rollout.kernels.batch import HostBatch
+from rollout.models.base import Buffer, ForwardContext, Model
 from rollout.models.config import ModelConfig
-from rollout.models.hf_backend.meta_model import (
-    ParamRef,
-    build_meta_model,
-    experts_on_disk,
-    logits_of,
-    param_refs,
-    renamed_on_disk,
-)
-from rollout.models.layers.experts import packed_experts
+from rollout.models.hf_backend import products
+from rollout.models.hf_backend.attention import PagedAttention
+from rollout.models.hf_backend.matrix import Matrix
+from rollout.models.hf_backend.meta_model import ParamRef, build_meta_model, param_refs
+from rollout.models.hf_backend.step_runner import Step, StepRunner
+from rollout.models.hf_backend.tensor_parallel import plan_splits, split_product
+from rollout.models.hf_backend.trace import Trace
+from rollout.models.hf_backend.weights import WeightDeclarer
 from rollout.models.sharding import Shard
-from rollout.protocol.sync_commands import Whole
+from rollout.weights import integers
 
-_row_count = functools.cache(RowCount)
-
-
-def _project(ctx: ForwardContext, parameter: str, x: Tensor) -> Tensor:
-    """Multiplies [rows, in_features] by a matrix, into a new [rows, out_features]."""
-    like = ctx.buffers["qkv"]
-    out = like.new_empty(len(x), ctx.weights[parameter].shape[0])
-    return ctx.linear(parameter, x.to(like.dtype).contiguous(), out, _row_count(like.device, len(x)))
-
-
-def _look_up(ctx: ForwardContext, parameter: str, ids: Tensor) -> Tensor:
-    """Looks [rows] of ids up in an embedding, into a new [rows, embedding_dim]."""
-    like = ctx.buffers["qkv"]
-    table = ctx.weights[parameter]
-    batch = dataclasses.replace(ctx.batch, rows=_row_count(like.device, len(ids)), tokens=ids.int().contiguous())
-    out = like.new_empty(len(ids), table.shape[1])
-    ctx.ops.embed(batch, table, 0, out)
-    return out
+_STEP_TOKENS_WITH_STATES = 512  # transformers' scans and eager attention allocate tokens x context x heads
 
 
 class TransformersModel(Model):
-    """A model of no native family, on a single rank.
+    """One rank's part of a model of no native family.
 
     It owns a transformers model without values, and points that model's tensors at the weights of the context that
     it was last given. The model runner's thread runs it.
@@ -56,149 +35,98 @@ class TransformersModel(Model):
 
     def __init__(self, config: ModelConfig, shard: Shard) -> None:
         super().__init__(config, shard)
-        self._model = build_meta_model(config.transformers_config, self._attend)
-        self._refs: list[tuple[ParamRef, str]] = []  # each with its parameter
-        self._packed: dict[str, list[str]] = {}  # tensors of experts, each with its parts
+        assert config.trace
+        self._trace: Trace = config.trace(shard.tp_size)
+        self._runner: StepRunner | None = None  # from the first step on
+        self._model: Any = None
+        self._refs: list[ParamRef] = []
+        self._integer_tables: list[tuple[ParamRef, Tensor]] = []  # each with the values that the model starts with
         self._ctx: ForwardContext | None = None
-        self._layers_left: Iterator[tuple[str, AttentionSpec]] = iter(())  # of the forward pass that is running
+        self._host: HostBatch
 
-        weight_names = {module: f"{name}.weight" for name, module in self._model.named_modules()}
-        self.head_name = weight_names[self._model.get_output_embeddings()]
-        self.embedding_name = weight_names[self._model.get_input_embeddings()]
-        self._add_weights()
-        self._add_names_on_disk()
-        self._add_ignored_names()
-        for index, layer in enumerate(config.layers):
-            self.add_kv_cache(f"layers.{index}", layer.attention)
-            self.add_buffers(qkv=layer.attention.qkv_width, attn_output=layer.attention.output_width)
+        model = build_meta_model(config.transformers_config)
+        plain_weights = self._trace.structure.plain_weights
+        self._splits = plan_splits(model, param_refs(model), plain_weights, shard)
+        WeightDeclarer(model, plain_weights, self._splits, self.layout).declare()
+        weight_names = {module: f"{name}.weight" for name, module in model.named_modules()}
+        self.embedding_name = weight_names.get(model.get_input_embeddings(), "")
+        self.head_name = weight_names.get(model.get_output_embeddings(), "")
 
-    def _add_weights(self) -> None:
-        first_names: dict[int, str] = {}  # by the tensor's id, as a tied tensor has several names
-        for ref in param_refs(self._model):
-            first_name = first_names.setdefault(id(ref.tensor), ref.name)
-            self._refs.append((ref, first_name))
-            if ref.name != first_name:
-                self._add_alias(ref, first_name)
-            elif ref.is_matrix:
-                self._add_matrix(ref)
-            else:
-                self._add_plain_tensor(ref)
+        self.add_buffers(qkv=1, attn_output=1)
+        for index, spec in enumerate(self._trace.attention_specs):
+            self.add_kv_cache(f"layers.{index}", spec)
+            self.add_buffers(qkv=spec.qkv_width, attn_output=spec.output_width)
+        if routing := self._trace.routing:
+            self.add_buffers(routes=Buffer(len(routing.modules) * routing.top_k, dtype=torch.int32))
+        if self._trace.state_bytes:
+            self.own_state_bytes = 2 * self._trace.state_bytes  # samples that change their group are copied
+            self.own_state_bytes_per_token = self._trace.state_bytes_per_token
+            self.max_step_tokens = _STEP_TOKENS_WITH_STATES
 
-    def _add_alias(self, ref: ParamRef, first_name: str) -> None:
-        self.layout.aliases[ref.name] = first_name
-        self.layout.adaptable.pop(first_name, None)
-        if ref.is_matrix and ref.table is self._model.get_output_embeddings()._parameters:
-            # An adapter acts on products, and not on lookups, so a tied head can have its own.
-            self.layout.adaptable[ref.name] = (ref.tensor.shape[0], ref.tensor.shape[1])
+    def begin_step(self, host: HostBatch) -> None:
+        self._host = host
 
-    def _add_matrix(self, ref: ParamRef) -> None:
-        self.layout.add(ref.name, ref.name, tuple(ref.tensor.shape), transposed=ref.is_transposed)
-        module = self._model.get_submodule(ref.name.rpartition(".")[0])
-        is_embedding = "embed" in type(module).__name__.lower()
-        if not is_embedding:
-            self.layout.adaptable[ref.name] = ref.linear_shape
-
-    def _add_plain_tensor(self, ref: ParamRef) -> None:
-        """Declares a tensor that the model's code reads itself. It is stored as vectors, which stay in order."""
-        shape = tuple(ref.tensor.shape)
-        self.layout.precisions[ref.name] = "activation"
-        parts = self._add_expert_parts(ref.name, shape) or [ref.name]
-        for part in parts:
-            self.layout.add(ref.name, part, (math.prod(shape) // len(parts),))
-        if len(shape) != 1:
-            self.layout.wholes[ref.name] = Whole(shape, parts)
-
-    def _add_expert_parts(self, name: str, shape: tuple[int, ...]) -> list[str]:
-        """Lets packed experts also arrive one weight at a time. Returns those weights: none for any other tensor."""
-        prefix, _, projection = name.rpartition(".")
-        if not prefix.endswith(".experts") or len(shape) != 3:
-            return []
-        if projection == "gate_up_proj":
-            intermediate_size = shape[1] // 2
-            hidden_size = shape[2]
-            part_shape = (intermediate_size, hidden_size)
-        elif projection == "down_proj":
-            _, hidden_size, intermediate_size = shape
-            part_shape = (hidden_size, intermediate_size)
-        else:
-            return []
-        parts = packed_experts(prefix, shape[0], intermediate_size, hidden_size)[name].parts
-        self._packed[name] = parts
-        for part in parts:
-            self.layout.wholes[part] = Whole(part_shape, [part])
-        return parts
-
-    def _add_names_on_disk(self) -> None:
-        model = self._model
-        layout = self.layout
-        # GPT-2's checkpoints lack the base model's prefix.
-        unprefixed = {name.removeprefix(f"{model.base_model_prefix}."): name for name in layout.places}
-        names = unprefixed | renamed_on_disk(model) | experts_on_disk(model, self._packed)
-        for name_on_disk, name in names.items():
-            if name_on_disk not in layout.places and name not in layout.aliases:
-                layout.wholes[name_on_disk] = layout.wholes.get(name) or Whole(layout.places[name].shape, [name])
-
-    def _add_ignored_names(self) -> None:
-        # Sorted, because replicas compare their schemas.
-        self.layout.ignored += sorted(self._model._keys_to_ignore_on_load_unexpected or ())
-        computed = {name for module in self._model.modules() for name in module._non_persistent_buffers_set}
-        self.layout.ignored += [rf"\.{re.escape(name)}$" for name in sorted(computed)]
+    def free_states(self, states: Iterable[int]) -> None:
+        if self._runner:
+            self._runner.states.free(states)
 
     def forward(self, ctx: ForwardContext) -> None:
+        if self._runner is None:
+            self._runner = self._start(ctx)
         if ctx is not self._ctx:
             self._bind(ctx)
-        batch = ctx.batch
-        self._layers_left = iter(self.kv_caches.items())
-        token_ids = batch.token_ids().clamp(min=0)  # [tokens]
-        output_rows = batch.output_sources[: batch.output_rows]  # [outputs]
-        ctx.logits[: len(output_rows)] = logits_of(self._model, token_ids, batch.positions[: batch.rows], output_rows)
+        for ref, initial in self._integer_tables:  # anew each step, since a sync may have written to the words
+            table = integers.from_words(ctx.weights[ref.name].data.view(*initial.shape, integers.WORDS))
+            # Before the first load, and with random weights, it is all zeros, which the model may divide by.
+            ref.put(torch.where(table.any(), table.to(initial.dtype), initial))
+        layers = [(spec, ctx.kv_caches[name]) for name, spec in self.kv_caches.items()]
+        step = Step(
+            token_ids=ctx.batch.token_ids().clamp(min=0),
+            positions=self._host.positions,
+            run_table=self._host.run_table,
+            output_sources=self._host.output_sources,
+            attention=PagedAttention(ctx.ops, ctx.batch, layers, ctx.buffers["qkv"], ctx.buffers["attn_output"]),
+            logits=ctx.logits,
+            first_token=self.shard.part(self.config.vocab_size).start,
+            routes=ctx.buffers.get("routes"),
+        )
+        self._runner.run(step)
 
     def compute_logits(self, ctx: ForwardContext) -> None:
         """Does nothing, since transformers' code has computed them in `forward`."""
 
-    def _bind(self, ctx: ForwardContext) -> None:
-        """Points the model's tensors at the context's weights, and moves its computed buffers to their device."""
-        self._ctx = ctx
-        like = ctx.buffers["qkv"]
+    def _start(self, ctx: ForwardContext) -> StepRunner:
+        """Builds the model that runs, with the buffers that it computes in the backend's dtype and on its device."""
+        self._model = build_meta_model(self.config.transformers_config, ctx.ops.activation_dtype)
+        self._refs = list(param_refs(self._model))
+        for ref in self._refs:
+            if not ref.tensor.is_floating_point():
+                initial = torch.zeros_like(ref.tensor, device="cpu") if ref.tensor.is_meta else ref.tensor
+                self._integer_tables.append((ref, initial.to(ctx.ops.device)))
         for module in self._model.modules():
             for name in module._non_persistent_buffers_set:
                 buffer = module._buffers.get(name)
                 if buffer is not None:
-                    module._buffers[name] = buffer.to(like.device)
-        for ref, parameter in self._refs:
-            if ref.is_matrix:
-                project = functools.partial(_project, ctx, parameter)
-                look_up = functools.partial(_look_up, ctx, parameter)
-                ref.put_matrix(like, project, look_up)
-            else:
-                ref.put(ctx.weights[parameter].data.view(ref.tensor.shape))
+                    module._buffers[name] = buffer.to(ctx.ops.device)
+        return StepRunner(self._model, self._trace.structure, self._trace.strategy)
 
-    def _attend(
-        self,
-        module: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: None,
-        scaling: float | None = None,
-        **_: Any,
-    ) -> tuple[Tensor, None]:
-        """Is transformers' attention interface: [1, heads, tokens, head_dim] to [1, tokens, num_heads, head_dim]."""
-        ctx = self._ctx
-        assert ctx
-        cache_name, spec = next(self._layers_left)
-        kv_cache = ctx.kv_caches[cache_name]
-        num_tokens = query.shape[2]
-        if scaling is not None and not math.isclose(scaling, spec.scale):
-            query = query * (scaling / spec.scale)
+    def _bind(self, ctx: ForwardContext) -> None:
+        """Points the model's tensors at the context's weights."""
+        self._ctx = ctx
+        for ref in self._refs:
+            parameter = self.layout.aliases.get(ref.name, ref.name)
+            if ref.is_matrix and ref.name not in self._trace.structure.plain_weights:
+                ref.put(self._matrix(ctx, ref, parameter))
+            elif ref.tensor.is_floating_point():
+                shape = (-1, *ref.tensor.shape[1:]) if parameter in self._splits else ref.tensor.shape
+                ref.put(ctx.weights[parameter].data.view(shape))
 
-        qkv = ctx.buffers["qkv"][:, : spec.qkv_width]
-        heads = qkv[:num_tokens].unflatten(1, (-1, spec.head_dim))  # [tokens, num_heads + 2 * num_kv_heads, head_dim]
-        targets = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        for target, source in zip(targets, (query, key, value), strict=True):
-            target.copy_(source[0].transpose(0, 1))
-        ctx.ops.store_kv(ctx.batch, spec, qkv, kv_cache)
-
-        attn_output = ctx.buffers["attn_output"][:, : spec.output_width]
-        ctx.ops.attend(ctx.batch, spec, qkv, kv_cache, attn_output)
-        return attn_output[None, :num_tokens].unflatten(2, (-1, spec.head_dim)).clone(), None
+    def _matrix(self, ctx: ForwardContext, ref: ParamRef, parameter: str) -> Tensor:
+        split = self._splits.get(parameter)
+        if ref.is_experts:
+            out_features = len(split.kept) if split and split.is_by_outputs else ref.linear_shape[0]
+            project = partial(products.project_by_expert, ctx, parameter, len(ref.tensor), out_features)
+        else:
+            project = partial(products.project, ctx, parameter)
+        whole_product = split_product(project, split, partial(products.all_reduce, ctx))
+        return Matrix.of(ref, ctx.buffers["qkv"], whole_product, partial(products.look_up, ctx, parameter))
