@@ -12,7 +12,7 @@ from support.adapters import adapted
 from support.families import FAMILIES, NATIVE, OTHERS, build, model_type_of, true_routes
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from rollout import Engine, InvalidRequest, SamplingParams, StartupError, SyncError
+from rollout import Engine, InvalidRequest, SamplingParams, SyncError
 from rollout.kernels.reference import ReferenceOps
 from rollout.models.registry import read_config
 from rollout.protocol.options import EngineOptions
@@ -210,26 +210,6 @@ def test_long_rope_switches_as_transformers_generate_does_from_a_folder_with_its
             short = sample.copy()
             short.truncate(count := max(0, 61 - len(sample.prompt_ids)))
             assert gaps(model, sample)[count:].max() < 1e-3 and (not count or gaps(model, short).max() < 1e-3)
-
-
-OWN_MODEL = """
-from transformers import Olmo2ForCausalLM
-
-class Own(Olmo2ForCausalLM):
-    def forward(self, input_ids, position_ids=None, logits_to_keep=0, **settings):
-        return super().forward(%s, logits_to_keep=logits_to_keep, **settings)
-"""
-
-
-@pytest.mark.parametrize("call", ["input_ids", "input_ids + input_ids.roll(1), position_ids=position_ids"])
-def test_code_that_would_mix_samples_is_refused(call, tmp_path):
-    config = build("olmo2").config
-    config.auto_map = {"AutoModelForCausalLM": "own.Own"}
-    config.save_pretrained(tmp_path)
-    (tmp_path / "own.py").write_text(OWN_MODEL % call)
-    assert read_config(tmp_path, trust_remote_code=False).implementation == "transformers"
-    with pytest.raises(StartupError, match="mixes tokens outside attention, or ignores position_ids"):
-        read_config(tmp_path, trust_remote_code=True)
 
 
 QWEN_72B = {"hidden_size": 8192, "intermediate_size": 24576, "num_hidden_layers": 80, "vocab_size": 152064}

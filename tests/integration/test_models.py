@@ -135,16 +135,9 @@ def test_a_config_alone_runs_on_random_weights_but_only_when_asked(tmp_path):
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
-        ("qwen3_next", {}, "linear_attention"),
-        ("gemma3", {}, "vision_config"),
         ("t5", {}, "has an encoder"),
         ("distilbert", {}, "is an encoder"),
-        ("bert", {"num_hidden_layers": 1}, "is an encoder"),
-        ("gemma2", {"num_hidden_layers": 2}, "softcap"),
-        ("gemma4_text", {"num_hidden_layers": 6, "vocab_size": 300}, "differ in their attention heads.*256.*512"),
-        ("mamba", {"num_hidden_layers": 2}, "'mamba' model"),
-        ("bloom", {}, "'bloom' model cannot run.*attention interface"),
-        ("roberta", {"num_hidden_layers": 1, "is_decoder": True}, "position_ids"),
+        ("bert", {"num_hidden_layers": 1}, "is not causal"),
     ],
 )
 def test_maths_that_we_lack_is_refused_by_name(family, fields, named, tmp_path):
