@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 import transformers
 from forked_workers import fork_workers
-from tiny_models import FIRST_PLAIN_TOKEN, VOCAB_SIZE, tiny_config, tiny_model
+from tiny_models import FIRST_PLAIN_TOKEN, SPECIAL_TOKENS, VOCAB_SIZE, tiny_config, tiny_model
 from transformers.models.auto import modeling_auto
 
 from rollout import Engine, SamplingParams, StartupError
@@ -78,7 +78,7 @@ def largest_gap(model, samples):
 def engine_gaps(engine, model, trained):
     """Yields the name of each stage, and the largest difference from transformers in it."""
     yield "chunked prefill", largest_gap(model, engine.generate([prompt_of(LONG_PROMPT)], PARAMS))
-    prompts = [prompt_of(length) for length in (3, 17, 75)]
+    prompts = [prompt_of(3), prompt_of(6) + SPECIAL_TOKENS + prompt_of(7), prompt_of(75)]
     samples = engine.generate(prompts, PARAMS)
     yield "groups", largest_gap(model, samples)
     second_turn = samples[-1].prompt_ids + samples[-1].token_ids + prompt_of(9)

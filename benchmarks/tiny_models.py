@@ -9,11 +9,14 @@ import dataclasses
 import re
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+import transformers
+from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+CLASS_NAMES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 VOCAB_SIZE = 256
-FIRST_PLAIN_TOKEN = 8  # special tokens have the ids below
+FIRST_PLAIN_TOKEN = 8
+SPECIAL_TOKENS = [3, 4, 5, 6, 7]  # in place of larger ids, such as those that stand for an image
 MAX_PARAMETERS = 30_000_000
 HIDDEN = 64
 HEADS = 4
@@ -35,13 +38,14 @@ SIZES = {
     r"qk_rope_head_dim|rotary_dim": HEAD_DIM // 2,
     r"(swa_|v_|qk_nope_)?head_dim|d_head|dim_head|kv_channels|attention_head_size": HEAD_DIM,
     r"base_channels": 32,
+    r"codebook_size": 16,
     r"ngram_vocab_size_base": 50,
     r"split_ngram_parts": 2,
     r"(swa_)?num_key_value_heads|num_global_key_value_heads|linear_num_key_heads|kv_n_heads": HEADS // 2,
     r"mamba_n(um)?_heads": 2 * HIDDEN // HEAD_DIM,
     r"index(er)?_n_heads": 32,  # with few, many keys would score exactly 0, and top-k would choose among them at will
     r"(\w+_)?attention_heads|(\w+_)?n(um)?_heads|n_head|linear_num_value_heads": HEADS,
-    r"(moe|shared\w*)_intermediate_size|expert_ffn_hidden_size|router_hidden_size": 24,
+    r"(moe|shared\w*)_intermediate_size|moe_hidden_size|share_expert_dim|expert_ffn_hidden_size|router_hidden_size": 24,
     r"\w*intermediate_size\w*|\w*ffn_dim|ffn_hidden_size|dff|d_inner|dim_ff|feed_forward_size|mlp_dim": 48,
     r"\w+_rank|hc_lowrank|hidden_size_per_layer_input|(input_|output_)?embedding_size|\w+_embed_dim": 16,
     r"(moe_)?num_experts|n_routed_experts|num_local_experts": EXPERTS,
@@ -119,7 +123,12 @@ EXCEPTIONS = {
     | {"rope_parameters": ROPE | {"mrope_section": [3, 3, 2]}},
     r"hy_v4_vl_text": {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1]}},
     r"glm5_next_text": {"index_kpool": 4},
-    r"step3p5|step3p7_text": _layers(FULL, SLIDING) | {"sliding_window": WINDOW},
+    r"step3p5": {"sliding_window": WINDOW},
+    r"apertus1p5": {"image_token_offset": VOCAB_SIZE - 32, "audio_token_offset": VOCAB_SIZE - 16},
+    r"diffusion_gemma_text": {"num_experts": EXPERTS, "top_k_experts": 2, "moe_intermediate_size": 24},
+    r"florence_vision": {"embed_dim": [32] * 4, "num_heads": [1] * 4, "num_groups": [1] * 4},
+    r"muse_spark_audio": {"hidden_sizes": [16, 16]},
+    r"radio": {"video_temporal_patch_size": 2},
     r"chameleon": {"vocabulary_map": {"<image>": 3}},
     r"granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
     r"molmo[23]_adapter": {"vision_feature_layer": [1, 0]},
@@ -139,8 +148,7 @@ def tiny_config(model_type):
 
 def tiny_model(config, seed):
     """Builds the class that a checkpoint of this config holds, with values that leave no term at 0 or at 1."""
-    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    model_class = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if is_multimodal else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
+    model_class = getattr(transformers, CLASS_NAMES[config.model_type])
     if config.model_type.startswith("musicgen"):  # its causal LM takes only this part
         config = config.decoder
 
@@ -154,15 +162,16 @@ def tiny_model(config, seed):
         raise ValueError(f"it has {sum(sizes.values())} parameters, the most in {max(sizes, key=sizes.get)}")
     torch.manual_seed(seed)
     model = build().eval()
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, tensor in model.state_dict().items():
-        _randomise(name, tensor)
+        _randomise(name, tensor, is_buffer=name not in parameters)
     return model
 
 
-def _randomise(name, tensor):
+def _randomise(name, tensor, is_buffer):
     if name.endswith("tid2eid"):  # DeepSeek-V4's table of each token's experts
         tensor.copy_(torch.rand(len(tensor), EXPERTS).argsort()[:, : tensor.shape[1]])
-    elif not tensor.is_floating_point():
+    elif not tensor.is_floating_point() or (is_buffer and tensor.dim() > 1):  # such as a causal mask
         return
     elif name.endswith("A_log"):  # a slow decay, so that a recurrent state remembers
         tensor.normal_(-2, 0.5)
@@ -192,7 +201,7 @@ def _shrunk(default):
 
 def _small_value(name, value):
     if re.fullmatch(r"\w+_token_(id|index)", name) and value >= FIRST_PLAIN_TOKEN:
-        return 3 + sum(name.encode()) % (FIRST_PLAIN_TOKEN - 3)
+        return SPECIAL_TOKENS[sum(name.encode()) % len(SPECIAL_TOKENS)]
     size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), value)
     return size if size == POSITIONS else min(size, value)
 
@@ -204,7 +213,8 @@ def _fewer_layers(default, declared):
         return {}
     values = {name: vars(default).get(name) for name in declared}
     num_layers = getattr(default, depths[0])
-    lists = {name: value for name, value in values.items() if isinstance(value, list) and len(value) == num_layers}
+    lists = {name: value for name, value in values.items() if isinstance(value, list | tuple)}
+    lists = {name: value for name, value in lists.items() if len(value) == num_layers}
     kinds = [tuple(str(value[layer]) for value in lists.values()) for layer in range(num_layers)]
     kept = sorted({0, 1 % num_layers, *map(kinds.index, kinds)})
     shortened = {name: [value[layer] for layer in kept] for name, value in lists.items()}

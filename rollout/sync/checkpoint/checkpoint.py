@@ -245,15 +245,14 @@ def _checked_config(file: Path, served: Any) -> Any:
 
     Either of the two may be a multimodal model's, and the other that of its language model.
     """
-    values = read_json(file)
-    model_type = values.get("model_type", served.model_type)
+    model_type = read_json(file).get("model_type", served.model_type)
     config_class = type(served)
     if model_type not in (served.model_type, family_of(served)):
         if model_type not in CONFIG_MAPPING:
             check_same_config({"model_type": served.model_type}, {"model_type": model_type}, str(file.parent))
         config_class = CONFIG_MAPPING[model_type]
     try:
-        config = config_class.from_dict(values)
+        config = config_class.from_json_file(file)
     except Exception as error:  # validators raise errors of their own
         raise SyncError(f"{file} cannot be read: {error}") from error
     check_same_config(config_fields(served), config_fields(config), str(file.parent))

@@ -75,7 +75,7 @@ def _paths_beside(module: nn.Module, kept: list[nn.Module], prefix: str) -> Iter
     for name, child in module.named_children():
         if any(inner in kept for inner in child.modules()):
             yield from _paths_beside(child, kept, f"{prefix}{name}.")
-        else:
+        elif child.state_dict():  # one without tensors may act on the logits
             yield prefix + name
 
 
