@@ -9,8 +9,9 @@ import torch
 from msgspec.structs import replace
 from support import PROMPTS, TRITON_DEVICE, VOCAB, assert_serves, bits, gaps, saved
 from support.adapters import adapted
-from support.families import FAMILIES, NATIVE, OTHERS, build, model_type_of, true_routes
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from support.families import FAMILIES, NATIVE, OTHERS, build, model_type_of, skip_if_lacking, true_routes
+from support.one_rank import generate_here
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import Engine, InvalidRequest, SamplingParams, SyncError
 from rollout.kernels.reference import ReferenceOps
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 QUICK = {"deepseek_v3", "gemma4_text", "gpt2"}
 SIMULATED = QUICK | {"gemma4_moe", "gpt_oss", "qwen3_5_moe_text"}  # their `cuda` tests also run on simulated GPUs
 # These run no op that another family does not, so one engine with two ranks checks all that is their own.
-KIN = {"deepseek_v2", "axk1", "glm4_moe_lite", "sarvam_mla", "youtu", "gemma3_text", "gemma4_unified_text"}
+KIN = {"deepseek_v2", "glm4_moe_lite", "sarvam_mla", "youtu", "gemma3_text", "gemma4_unified_text"}
 MAIN = [family for family in NATIVE if family not in KIN]
 
 TEXT = np.random.RandomState(0).randint(3, VOCAB, 560).tolist()  # more than one step takes on CPU
@@ -35,8 +36,7 @@ BRIEF = SamplingParams(n=2, max_tokens=6, seed=0, temperature=0.8, ignore_eos=Tr
 
 
 def start(family, folder, **options):
-    if model_type_of(family) not in CONFIG_MAPPING:
-        pytest.skip("needs a newer transformers")
+    skip_if_lacking(family)
     return Engine(saved(build(family), folder), **options)
 
 
@@ -140,8 +140,19 @@ def test_each_native_family_matches_on_two_ranks(family, tmp_path):
 
 @slow
 @pytest.mark.triton
-@pytest.mark.parametrize("family", [*MAIN, "gpt2", "olmo2"])
-def test_each_family_matches_with_triton(family, tmp_path):
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the `cuda` tests run these kernels compiled")
+@pytest.mark.parametrize("family", MAIN)
+def test_each_native_family_matches_with_interpreted_triton(family, tmp_path):
+    model = build(family)
+    model.config.save_pretrained(tmp_path)
+    samples = generate_here(tmp_path, model.state_dict(), "triton", TEXT[:35], max_tokens=2)
+    assert max(gaps(model, sample).max() for sample in samples) < 1e-3
+
+
+@slow
+@pytest.mark.triton
+@pytest.mark.parametrize("family", ["gpt2", "olmo2"])
+def test_the_general_path_matches_with_triton(family, tmp_path):
     params = replace(BRIEF, max_tokens=3)
     with start(family, tmp_path, device=TRITON_DEVICE, kernels="triton", max_running=4) as engine:
         assert_serves(engine, build(family), params, PROMPTS[:2])

@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 
+from rollout.models import families as engine_families
 from support import tiny_model
 
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21, "tie_word_embeddings": False}
@@ -42,6 +46,10 @@ NATIVE = {
     | {"rope_parameters": LONG_ROPE},
     "glm4_moe": GROUPS | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5},
     "glm4_moe_lite": LATENT | GROUPS | {"q_lora_rank": 14, "mlp_layer_types": ["sparse", "dense"]},
+    "deepseek_v2": LATENT
+    | GROUPS
+    | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0, "mlp_bias": True}
+    | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
     "sarvam_mla": LATENT | GROUPS,
     "youtu": LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
     # Of transformers' kinds of attention, the default one does not cap scores.
@@ -55,6 +63,10 @@ NATIVE = {
     | {"num_hidden_layers": 4, "layer_types": ALTERNATING["layer_types"] * 2}
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
     | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 215},
+    "gemma4_moe": GEMMA4
+    | KEYS_AS_VALUES
+    | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21},
     "gemma4_unified_text": GEMMA4 | KEYS_AS_VALUES | {"attention_bias": True, "tie_word_embeddings": False},
     "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 37, "swiglu_limit": 1.0}
     | {"head_dim": 16, "sliding_window": 20, "max_position_embeddings": 128, "tie_word_embeddings": False}
@@ -80,6 +92,13 @@ FAMILIES = NATIVE | OTHERS
 
 def model_type_of(family):
     return FAMILIES[family].get("model_type", family)
+
+
+def skip_if_lacking(family):
+    """Skips a test of a family that the installed transformers lacks, or computes in another way."""
+    since = engine_families.FAMILIES[model_type_of(family)].since if family in NATIVE else "0"
+    if model_type_of(family) not in transformers.CONFIG_MAPPING or Version(transformers.__version__) < Version(since):
+        pytest.skip("needs a newer transformers")
 
 
 def build(family, seed=0, **changes):

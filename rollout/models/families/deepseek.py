@@ -1,6 +1,7 @@
 """DeepSeek-V3, and the models with multi-head latent attention (MLA) that differ from it only in settings."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from rollout.kernels.specs import AttentionSpec, RouterSpec
@@ -31,7 +32,7 @@ def _mla_layers(config: Any, moe: MoEConfig | None, rope_interleave: bool) -> Fi
     return layers_of(attention, no_windows(config), moe, mla) | attention_bias(config)
 
 
-def sigmoid_moe(config: Any, layers: tuple[int, ...] | None = None) -> MoEConfig:
+def deepseek_moe(config: Any, layers: tuple[int, ...] | None = None) -> MoEConfig:
     """Describes DeepSeek-V3's experts. By default they are in every layer from `first_k_dense_replace` on."""
     routing = RouterSpec(
         num_experts=config.n_routed_experts,
@@ -57,12 +58,24 @@ def _deepseek_v3(config: Any) -> Fields:
     for field, value in {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}.items():
         if getattr(config, field, value) != value:
             raise StartupError(f"The config has {field}={getattr(config, field)!r}. Supported: {value}")
-    return _mla_layers(config, sigmoid_moe(config), config.rope_interleave) | mtp_layer(config)
+    return _mla_layers(config, deepseek_moe(config), config.rope_interleave) | mtp_layer(config)
+
+
+def _deepseek_v2(config: Any) -> Fields:
+    """Its router takes a softmax, and ranks a group by its one best expert."""
+    require(config, norm_topk_prob=False, scoring_func="softmax", moe_layer_freq=1)
+    moe = deepseek_moe(config)
+    routing = replace(moe.routing, group_score_experts=1)
+    if config.topk_method != "group_limited_greedy":
+        require(config, topk_method="greedy")
+        routing = replace(routing, num_groups=1, topk_groups=1)
+    moe = replace(moe, routing=routing, has_score_bias=False, has_float32_router=True)
+    return _mla_layers(config, moe, rope_interleave=True) | {"mlp_bias": config.mlp_bias}
 
 
 def _glm4_moe_lite(config: Any) -> Fields:
     layers = tuple(index for index, kind in enumerate(config.mlp_layer_types) if kind == "sparse")
-    return _mla_layers(config, sigmoid_moe(config, layers), config.rope_interleave) | mtp_layer(config)
+    return _mla_layers(config, deepseek_moe(config, layers), config.rope_interleave) | mtp_layer(config)
 
 
 def _youtu(config: Any) -> Fields:
@@ -71,6 +84,7 @@ def _youtu(config: Any) -> Fields:
 
 FAMILIES = {
     "deepseek_v3": Family(_deepseek_v3, ships_stock_code=True),
+    "deepseek_v2": Family(_deepseek_v2, since="5.15", ships_stock_code=True),  # before, it left out `mscale`
     "glm4_moe_lite": Family(_glm4_moe_lite),
     "sarvam_mla": Family(_deepseek_v3, since="5.24"),
     "youtu": Family(_youtu),

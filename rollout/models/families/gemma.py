@@ -71,13 +71,11 @@ def _gemma4_kv_heads(config: Any, index: int) -> tuple[int, int]:
 def _gemma4_moe(config: Any) -> MoEConfig | None:
     if not getattr(config, "enable_moe_block", False):
         return None
-    require(config, enable_moe_block=False)
     return MoEConfig(
-        routing=RouterSpec(config.num_experts, config.top_k_experts, renormalize=True),
+        routing=RouterSpec(config.num_experts, config.top_k_experts, renormalize=True, has_expert_scales=True),
         layers=tuple(range(config.num_hidden_layers)),
         intermediate_size=config.moe_intermediate_size,
         router_name="router.proj",
-        has_expert_scales=True,
         activation=GELU_TANH,
     )
 

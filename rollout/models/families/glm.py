@@ -3,11 +3,11 @@
 from typing import Any
 
 from rollout.models.families.common import Family, Fields, gqa_layers, mtp_layer, no_windows
-from rollout.models.families.deepseek import sigmoid_moe
+from rollout.models.families.deepseek import deepseek_moe
 
 
 def _glm4v_moe(config: Any) -> Fields:
-    layers = gqa_layers(config, no_windows(config), sigmoid_moe(config))
+    layers = gqa_layers(config, no_windows(config), deepseek_moe(config))
     return layers | {"qkv_bias": config.attention_bias} | mtp_layer(config)
 
 
