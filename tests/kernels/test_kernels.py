@@ -120,7 +120,11 @@ def test_activations_and_the_soft_cap_match_and_keep_nan(tuned, dtype):
 
 
 def attend(ops, spec, page_table, steps, normed=False, rotary_dim=None):
-    """Runs steps of (slot, position) rows. A row's inputs depend on its place in the cache alone."""
+    """Runs steps of (slot, position) rows. A row's inputs depend on its place in the cache alone.
+
+    A window gets a cache group of its own, whose entries name a page of NaN once their slot cannot see them.
+    """
+    spec = replace(spec, cache_group=int(spec.sliding_window > 0))
     generator, page_table = torch.Generator().manual_seed(0), np.array(page_table, np.int32)
     inputs = torch.randn(page_table.max() + 1, PAGE_TOKENS, spec.qkv_width, generator=generator)
     angles = torch.randn(page_table.shape[1] * PAGE_TOKENS, (rotary_dim or spec.head_dim) // 2, generator=generator)
@@ -130,13 +134,21 @@ def attend(ops, spec, page_table, steps, normed=False, rotary_dim=None):
     )
     norms = (weight(ops, scales[0]), weight(ops, scales[1])) if normed else None
     sinks = weight(ops, torch.linspace(-20, 10, spec.num_heads)) if spec.has_sinks else None
-    cache = torch.full((len(inputs), ops.page_values(spec)), math.nan, dtype=ops.activation_dtype, device=ops.device)
-    batch = Batch.empty(ops.device, max(map(len, steps)), *page_table.shape)
-    batch.page_table.copy_(torch.from_numpy(page_table))
+    cache = torch.full(
+        (len(inputs) + 1, ops.page_values(spec)), math.nan, dtype=ops.activation_dtype, device=ops.device
+    )
+    batch = Batch.empty(ops.device, max(map(len, steps)), *page_table.shape, num_groups=2)
     outputs = {}
     for rows in steps:
         slots, positions = np.array(rows, np.int32).T.copy()
-        batch.load(host := HostBatch(positions, slots, page_table))
+        host = HostBatch(positions, slots, np.zeros_like(page_table), [np.zeros_like(page_table)])
+        table = host.page_table_of(spec)
+        table[:] = page_table
+        for slot in set(slots) if spec.sliding_window else ():
+            oldest = max(0, positions[slots == slot].min() + 1 - spec.sliding_window)
+            table[slot, : oldest // PAGE_TOKENS] = len(inputs)
+        batch.page_table_of(spec).copy_(torch.from_numpy(table))
+        batch.load(host)
         ops.plan(batch, [spec], host)
         qkv = buffer(ops, inputs[page_table[slots, positions // PAGE_TOKENS], positions % PAGE_TOKENS])
         ops.rotate_and_store(batch, spec, qkv, norms, 1e-6, None if spec.is_mla else cos_sin, cache, bool(rotary_dim))
@@ -160,7 +172,7 @@ THEN_DECODING = [[row for rows in PREFILLS for row in rows[:-1]], [rows[-1] for 
         (AttentionSpec(9, 3, 64), False, torch.bfloat16),
         (AttentionSpec(9, 3, 64, sliding_window=5), False, torch.float16),
         (AttentionSpec(2, 2, 10), True, torch.float32),
-        (AttentionSpec(2, 2, 10, sliding_window=40), True, torch.float32),
+        (AttentionSpec(4, 2, 10, sliding_window=40, softcap=1.5, has_sinks=True), True, torch.float32),
         (AttentionSpec(50, 1, 40), True, torch.float32),
         (AttentionSpec(6, 1, 46, kv_lora_rank=38, softmax_scale=0.2), False, torch.float32),
         (AttentionSpec(6, 1, 46, kv_lora_rank=38, softmax_scale=1.5), False, torch.float32),  # later pages dwarf others
@@ -188,6 +200,23 @@ def test_attention_matches_and_ignores_the_batch(tuned, spec, normed, dtype):
 )
 def test_other_forms_of_qkv_match(tuned, spec, rotary_dim):
     agree(lambda ops: attend(ops, spec, [[1, 0], [2, 0]], [span(0, 0, 5) + span(1, 0, 2)], True, rotary_dim), tuned())
+
+
+def test_a_layer_that_shares_kv_prepares_its_queries_and_leaves_the_cache(tuned):
+    spec = AttentionSpec(3, 1, 12, is_kv_shared=True)
+    queries, scale, cos_sin = torch.randn(2, spec.qkv_width), torch.randn(12), torch.randn(9, 12)
+
+    def run(ops):
+        batch = Batch.empty(ops.device, max_tokens=2, max_running=1, max_pages=1)
+        batch.load(HostBatch(np.array([3, 4], np.int32), np.zeros(2, np.int32), np.zeros((1, 1), np.int32)))
+        batch.angle_offsets.fill_(4)
+        cache = torch.ones(1, ops.page_values(spec), device=ops.device)
+        qkv = buffer(ops, queries)
+        ops.rotate_and_store(batch, spec, qkv, (weight(ops, scale), None), 1e-6, cos_sin.to(ops.device), cache)
+        assert (cache == 1).all()
+        return qkv
+
+    agree(run, tuned())
 
 
 @pytest.mark.parametrize("window", [0, 300])
