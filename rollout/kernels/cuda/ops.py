@@ -260,7 +260,7 @@ class TritonOps(PlainLayout):
             out,
             out.stride(0),
         )
-        rowwise.embed[(int(batch.rows),)](*operands, *_with_blocks(width))
+        rowwise.embed[(int(batch.rows), cdiv(width, _ELEMENTWISE_BLOCK))](*operands, width, _ELEMENTWISE_BLOCK)
 
     def linear(
         self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False

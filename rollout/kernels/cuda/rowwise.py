@@ -39,7 +39,7 @@ def embed(
     The id -1 - i stands for drawn[i]. The table starts at `first_token`, and a token outside it gives zeros.
     """
     row = tl.program_id(0)
-    columns = tl.arange(0, BLOCK)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token = tl.load(token_ids + row)
     token = tl.where(token < 0, tl.load(drawn - 1 - token, mask=token < 0, other=0), token)
     is_placeholder = (token == image_token) | (token == video_token) | (token == audio_token)
