@@ -228,12 +228,6 @@ class Ops(ABC):
         either of the others. If the norms' weights are shorter than a row, each such part is normalised by itself.
         """
 
-    def add_rms_norm(
-        self, num_rows: RowCount, residual: Tensor, update: Tensor | None, weight: Weight, eps: float, out: Tensor
-    ) -> None:
-        """Adds `update` to `residual` in place, and writes the normalised sum. All three are [rows, width]."""
-        self.rms_norm(num_rows, residual, Norm(weight, eps), out, update)
-
     @abstractmethod
     def gated_activation(
         self, num_rows: RowCount, activation: Activation, gate: Tensor, up: Tensor, out: Tensor

@@ -38,6 +38,12 @@ from rollout.weights.lora import AdapterCopy
 QWEN3_8B = {"intermediate_size": 12288, "num_key_value_heads": 8}
 QWEN2_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
 SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+GEMMA4 = {"final_logit_softcapping": 30.0, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4_E4B = GEMMA4 | {"hidden_size": 2560, "intermediate_size": 10240, "num_key_value_heads": 2}
+GEMMA4_E4B |= {"layer_types": 2 * GEMMA4["layer_types"], "num_kv_shared_layers": 2}
+GEMMA4_31B = GEMMA4 | {"hidden_size": 5376, "intermediate_size": 21504, "hidden_size_per_layer_input": 0}
+GEMMA4_31B |= {"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4}
+GEMMA4_31B |= {"attention_k_eq_v": True}
 MODELS = {  # the family, its departures from transformers' defaults, and the ranks
     "qwen3-8b": ("qwen3", QWEN3_8B, 1),
     "qwen3-30b-a3b": ("qwen3_moe", {"head_dim": 128, "norm_topk_prob": True}, 1),
@@ -47,6 +53,10 @@ MODELS = {  # the family, its departures from transformers' defaults, and the ra
     "qwen1.5-moe": ("qwen2_moe", {}, 2),
     "qwen3.5-9b": ("qwen3_5_text", {}, 1),
     "phi3": ("phi3", {"partial_rotary_factor": 0.75}, 1),
+    "gemma-4-e4b": ("gemma4_text", GEMMA4_E4B, 1),
+    "gemma-4-31b": ("gemma4_text", GEMMA4_31B, 1),
+    "gemma-2": ("gemma2", {}, 1),
+    "glm4": ("glm4_moe", {"head_dim": 128, "use_qk_norm": True, "first_k_dense_replace": 0}, 1),
 }
 OTHER_OPTIONS = [  # what is compiled beside each model's defaults
     ("qwen3-8b", {"deterministic": True}),
@@ -162,8 +172,13 @@ def compile_without_a_gpu(capability, only=""):
 
 
 @functools.cache
-def model_for(name, num_layers):
+def model_for(name, repeats):
+    """Builds a model whose layer, or whose pattern of layer types, comes `repeats` times."""
     family, fields, ranks = MODELS[name]
+    num_layers = repeats
+    if "layer_types" in fields:
+        fields = fields | {"layer_types": repeats * fields["layer_types"]}
+        num_layers = len(fields["layer_types"])
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(family, num_hidden_layers=num_layers, **fields).save_pretrained(folder)
         config = read_config(Path(folder), trust_remote_code=False)
@@ -209,6 +224,7 @@ def run_steps(model, lora_rank=0, **options):
     program = ops.record_with_head(layers, head, batch, model.attention_specs)
     counts = {}
     for name, host in STEPS.items():
+        host = host._replace(window_tables=[host.page_table] * (num_groups - 1))
         batch.load(host)
         batch.output_rows.set(len(np.unique(host.slots)))
         ops.plan(batch, model.attention_specs, host)
@@ -309,7 +325,7 @@ def compile_models(capability, models):
         launches.clear()
 
     for name in models:
-        one, two = (run_steps(model_for(name, num_layers)) for num_layers in (1, 2))
+        one, two = (run_steps(model_for(name, repeats)) for repeats in (1, 2))
         launches_per_layer[name] = {step: two[step] - one[step] for step in STEPS}
         note(name)
     for name in [name for name in models if name in ("qwen3-8b", "qwen3-30b-a3b")]:
