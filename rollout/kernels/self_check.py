@@ -1,8 +1,9 @@
 """Runs each kernel against its reference at start, so that a bad kernel or driver is an error, not wrong tokens."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,9 @@ from rollout.kernels.specs import (
     COPY_STATS_FIELDS,
     GROUP_ROWS,
     PLAIN_EXPERTS,
+    SIGMOID,
     SILU,
+    Activation,
     AttentionSpec,
     Draw,
     ExpertSpec,
@@ -56,6 +59,19 @@ _CHUNKED_STATE_STEPS = [[(2, [-1] * 36 + [0, -1, -1, 2])], [(0, [0]), (2, [2])]]
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of the largest value
 
 Results = Iterator[tuple[str, Tensor]]  # a kernel's name, and a tensor that is valid until the next is asked for
+
+
+class DecoderOptions(NamedTuple):
+    """What a model asks of the row-wise kernels. Each choice is another binary on a GPU."""
+
+    activation: Activation = SILU
+    has_output_norms: bool = False
+    has_layer_scalars: bool = False
+    caps_logits: bool = False
+    rotary_dims: Mapping[int, int] = {}  # by head_dim, where it is another
+
+
+_PLAIN_DECODER = DecoderOptions()
 
 
 def host_batch_of_runs(runs: Sequence[tuple[int, list[int]]]) -> HostBatch:
@@ -105,30 +121,35 @@ class _Trial:
         for_gpu: bool,
         experts: ExpertSpec = PLAIN_EXPERTS,
         delta_nets: Sequence[DeltaNetSpec] = (),
+        decoder: DecoderOptions = _PLAIN_DECODER,
     ) -> Results:
         """Runs every kernel that such a model needs."""
         table = self._weight(_TABLE_ROWS, hidden_size)
         norm = self._weight(hidden_size)
-        qk_norms = [(self._weight(spec.head_dim), self._weight(spec.head_dim)) for spec in specs]
+        qk_norms = [
+            (self._weight(spec.head_dim), None if spec.is_kv_shared else self._weight(spec.head_dim)) for spec in specs
+        ]
         yield "checked copy", self._copy_stats.view(torch.uint8)
-        yield from self._dense_results(table, norm, for_gpu)
+        yield from self._dense_results(table, for_gpu)
+        yield from self._rowwise_results(norm, decoder, vocab_size)
         if routing:
             yield from self._moe_results(routing, experts, for_gpu)
         for delta_net in delta_nets:
             yield from self._delta_net_results(delta_net, for_gpu)
         for spec, norms in zip(specs, qk_norms, strict=True):
-            yield from self._attention_results(_for_random_inputs(spec), norms, for_gpu)
+            rotary_dim = decoder.rotary_dims.get(spec.head_dim, spec.head_dim)
+            yield from self._attention_results(_for_random_inputs(spec), norms, rotary_dim, for_gpu)
         yield from self._sampling_results(vocab_size)
 
-    def _dense_results(self, table: Weight, norm: Weight, for_gpu: bool) -> Results:
+    def _dense_results(self, table: Weight, for_gpu: bool) -> Results:
         ops = self._ops
         batch = self._batch
         num_rows = self._num_rows
         hidden_size = table.shape[1]
         batch.tokens.copy_(torch.arange(_CONTEXT) * 7 % _TABLE_ROWS)
         batch.rows.set(_NUM_ROWS)
-        x, y, out = (self._buffer(hidden_size) for _ in range(3))
-        ops.embed(batch, table, 0, x)
+        x = self._buffer(hidden_size)
+        ops.embed(batch, table, 0, x, scale=2.0)
         yield "embed", x
         for dtype in (ops.activation_dtype, torch.float32):
             bias = self._weight(_TABLE_ROWS)
@@ -144,13 +165,29 @@ class _Trial:
             from_trainer = self._random(*table.shape)  # in float32
             ops.write_rows(table, 0, from_trainer, 0, hidden_size, self._copy_stats)
             yield "checked copy", self._copy_stats.view(torch.uint8)
-        for update in (None, y):
-            ops.rms_norm(num_rows, x, Norm(norm, 1e-6), out, update)
+
+    def _rowwise_results(self, norm_weight: Weight, decoder: DecoderOptions, vocab_size: int) -> Results:
+        ops = self._ops
+        num_rows = self._num_rows
+        x, update, out = (self._buffer(*norm_weight.shape) for _ in range(3))
+        norm = Norm(norm_weight, 1e-6, zero_centered=True, scale=0.5)
+        update_norm = Norm(norm_weight, 1e-6) if decoder.has_output_norms else None
+        updates: list[tuple[Tensor | None, Norm | None, Weight | None]] = [(None, None, None)]
+        updates.append((update, update_norm, None))
+        if decoder.has_layer_scalars:
+            updates.append((update, update_norm, self._weight(1)))
+        for operands in updates:
+            ops.rms_norm(num_rows, x, norm, out, *operands)
+            yield "rms_norm", x
             yield "rms_norm", out
-        ops.take_rows(num_rows, x, batch.tokens % _NUM_ROWS, out)
+        ops.take_rows(num_rows, x, self._batch.tokens % _NUM_ROWS, out)
         yield "take_rows", out
-        ops.gated_activation(num_rows, SILU, x, y, out)
+        ops.gated_activation(num_rows, decoder.activation, x, update, out)
         yield "gated_activation", out
+        if decoder.caps_logits:
+            logits = self._buffer(vocab_size, 1, torch.float32)
+            ops.soft_cap(RowCount(ops.device, 1), logits, 0.5)
+            yield "soft_cap", logits
 
     def _moe_results(self, spec: RouterSpec, experts: ExpertSpec, for_gpu: bool) -> Results:
         ops = self._ops
@@ -224,7 +261,9 @@ class _Trial:
             ops.gated_delta_net(batch, spec, projected, weights, 1e-6, conv_states, recurrent_states, workspace, out)
             yield "gated_delta_net", out[: len(host.slots)]
 
-    def _attention_results(self, spec: AttentionSpec, qk_norms: tuple[Weight, Weight], for_gpu: bool) -> Results:
+    def _attention_results(
+        self, spec: AttentionSpec, qk_norms: tuple[Weight, Weight | None], rotary_dim: int, for_gpu: bool
+    ) -> Results:
         ops = self._ops
         batch = self._batch
         page_table = np.zeros(batch.page_table.shape, np.int32)
@@ -234,7 +273,7 @@ class _Trial:
         batch.page_table.copy_(torch.from_numpy(page_table))
         qkv = self._buffer(spec.qkv_width, _CONTEXT)
         out = self._buffer(spec.output_width, _CONTEXT)
-        cos_sin = self._random(_CONTEXT, spec.head_dim)
+        cos_sin = self._random(_CONTEXT, rotary_dim)
         sinks = self._weight(spec.num_heads) if spec.has_sinks else None
 
         def attention() -> None:
@@ -245,6 +284,8 @@ class _Trial:
             else:
                 ops.rotate_and_store(batch, spec, qkv, qk_norms, 1e-6, cos_sin, kv_cache)
             ops.attend(batch, spec, qkv, kv_cache, out, sinks)
+            if spec.has_output_gate:
+                ops.gated_activation(batch.rows, SIGMOID, spec.output_gates(qkv), out, out)
 
         # A window hides whole parts of a long context, so that is also run without one.
         specs = [replace(spec, sliding_window=window) for window in sorted({0, spec.sliding_window})]
@@ -261,7 +302,7 @@ class _Trial:
             recorded()
             yield "rotate_and_store", qkv[: len(slots), : spec.q_width]
             yield "attend", out[: len(slots)]
-        if not for_gpu:
+        if not for_gpu or spec.is_kv_shared:  # the layer whose KV it reads has the same attention
             return
 
         # Each page has keys and values of another size, so that the parts have other peaks and weights.
@@ -306,13 +347,14 @@ def first_wrong_kernel(
     routing: RouterSpec | None = None,
     experts: ExpertSpec = PLAIN_EXPERTS,
     delta_nets: Sequence[DeltaNetSpec] = (),
+    decoder: DecoderOptions = _PLAIN_DECODER,
 ) -> str | None:
     """Returns the name of the first kernel that disagrees with its reference at a model's sizes, if any does.
 
     `ops` must be an instance of its own, since a backend ties itself to the first batch that it sees.
     """
     reference = ReferenceOps(torch.device("cpu"), ops.weight_dtype, torch.float32)
-    model = (specs, hidden_size, vocab_size, routing, ops.is_cuda, experts, delta_nets)
+    model = (specs, hidden_size, vocab_size, routing, ops.is_cuda, experts, delta_nets, decoder)
     actual_results = _Trial(ops).results(*model)
     expected_results = _Trial(reference).results(*model)
     for (name, actual), (_, expected) in zip(actual_results, expected_results, strict=True):

@@ -167,6 +167,10 @@ class AttentionSpec:
     def output_width(self) -> int:
         return self.num_heads * self.v_head_dim
 
+    def output_gates(self, qkv: Tensor) -> Tensor:
+        """Returns the view of `qkv` that holds the output gates: [tokens, num_heads, head_dim]."""
+        return qkv[:, self.query_column : self.key_column].unflatten(1, (self.num_heads, 2, -1))[:, :, 1]
+
 
 @dataclass(frozen=True)
 class RouterSpec:

@@ -10,11 +10,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.kernel_helpers import agree, blank, buffer, ints, linear, new_tally, weight
+from support.kernel_helpers import CPU, agree, blank, buffer, ints, linear, new_tally, weight
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import reference_copy
-from rollout.kernels.self_check import first_wrong_kernel
+from rollout.kernels.reference import ReferenceOps
+from rollout.kernels.self_check import DecoderOptions, first_wrong_kernel
 from rollout.kernels.specs import (
     GELU_TANH,
     SIGMOID,
@@ -239,6 +240,22 @@ def test_the_self_check_passes_and_catches_a_wrong_kernel(tuned, dtype, monkeypa
 
     monkeypatch.setattr(broken, "attend", ignore_window)
     assert first_wrong_kernel(broken, specs, 96, vocab_size=5000) == "attend"
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "gated_activation", "soft_cap", "rotate_and_store"])
+def test_the_self_check_covers_a_models_options(op, monkeypatch):
+    ops = ReferenceOps(CPU, torch.float32, torch.float32)
+    right = getattr(ops, op)
+    mistakes = {
+        "rms_norm": lambda *operands: right(*operands[:-1]),  # without the layer scalar
+        "gated_activation": lambda rows, activation, *operands: right(rows, SILU, *operands),
+        "soft_cap": lambda *operands: None,
+        "rotate_and_store": lambda *operands: right(*operands[:5], operands[5].repeat(1, 4)[:, :8], operands[6]),
+    }
+    monkeypatch.setattr(ops, op, mistakes[op])
+    model = ([AttentionSpec(2, 1, 8)], 16, 32)
+    assert first_wrong_kernel(ops, *model) is None
+    assert first_wrong_kernel(ops, *model, decoder=DecoderOptions(GELU_TANH, True, True, True, {8: 4})) == op
 
 
 def sample(ops, logits, seen=None, **settings):

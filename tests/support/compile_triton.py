@@ -56,7 +56,8 @@ MODELS = {  # the family, its departures from transformers' defaults, and the ra
     "gemma-4-e4b": ("gemma4_text", GEMMA4_E4B, 1),
     "gemma-4-31b": ("gemma4_text", GEMMA4_31B, 1),
     "gemma-2": ("gemma2", {}, 1),
-    "glm4": ("glm4_moe", {"head_dim": 128, "use_qk_norm": True, "first_k_dense_replace": 0}, 1),
+    "glm4": ("glm4_moe", {"head_dim": 128, "use_qk_norm": True}, 1),
+    "gpt-oss-120b": ("gpt_oss", {}, 1),
 }
 OTHER_OPTIONS = [  # what is compiled beside each model's defaults
     ("qwen3-8b", {"deterministic": True}),
@@ -64,6 +65,7 @@ OTHER_OPTIONS = [  # what is compiled beside each model's defaults
     ("smollm2-135m", {"deterministic": True}),
     ("qwen3.5-9b", {"deterministic": True}),
     ("qwen3-8b", {"lora_rank": 16}),
+    ("qwen3-30b-a3b", {"lora_rank": 16}),
     ("qwen3-8b", {"dtype": torch.float32}),
     ("smollm2-135m", {"dtype": torch.float32}),
     ("deepseek-v3", {"dtype": torch.float32}),
@@ -198,7 +200,9 @@ def run_steps(model, lora_rank=0, **options):
     config = model.config
     top_k = config.moe.routing.top_k if config.moe else 0
     batch = Batch.empty(CPU, STEP_TOKENS, MAX_RUNNING, MAX_PAGES, top_k, 1 + len(model.cache_groups.windows))
-    buffers = {"low_rank": torch.empty(STEP_TOKENS, 3 * lora_rank, dtype=ops.activation_dtype)}
+    adapted = [*layout.adaptable, *layout.adaptable_experts]
+    adapter = AdapterCopy(layout, dict.fromkeys(adapted, lora_rank), ops) if lora_rank else None
+    buffers = {"low_rank": torch.empty(STEP_TOKENS, adapter.widest_rank if adapter else 0, dtype=ops.activation_dtype)}
     for name, buffer in model.buffers.items():
         num_rows = max(1, buffer.rows_per_token * STEP_TOKENS)
         buffers[name] = torch.empty(num_rows, buffer.width, dtype=buffer.dtype or ops.activation_dtype)
@@ -206,7 +210,6 @@ def run_steps(model, lora_rank=0, **options):
         name: Weight(torch.empty(math.prod(shape), dtype=layout.dtype_of(name, ops)), shape)
         for name, shape in layout.parameters.items()
     }
-    adapter = AdapterCopy(layout, dict.fromkeys(layout.adaptable, lora_rank), ops) if lora_rank else None
     caches = {
         name: torch.empty(1, ops.page_values(spec), dtype=ops.activation_dtype)
         for name, spec in model.kv_caches.items()
@@ -224,7 +227,7 @@ def run_steps(model, lora_rank=0, **options):
     program = ops.record_with_head(layers, head, batch, model.attention_specs)
     counts = {}
     for name, host in STEPS.items():
-        host = host._replace(window_tables=[host.page_table] * (num_groups - 1))
+        host = host._replace(window_tables=[host.page_table] * len(model.cache_groups.windows))
         batch.load(host)
         batch.output_rows.set(len(np.unique(host.slots)))
         ops.plan(batch, model.attention_specs, host)

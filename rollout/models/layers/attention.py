@@ -85,6 +85,5 @@ class GroupedQueryAttention:
         attn_output = ctx.buffers["attn_output"][:, : spec.output_width]  # [tokens, num_heads * head_dim]
         ctx.ops.attend(ctx.batch, spec, qkv, kv_cache, attn_output, ctx.weights.get(f"{prefix}.sinks"))
         if spec.has_output_gate:
-            queries_and_gates = qkv[:, spec.query_column : spec.key_column].unflatten(1, (spec.num_heads, 2, -1))
-            ctx.ops.gated_activation(ctx.batch.rows, SIGMOID, queries_and_gates[:, :, 1], attn_output, attn_output)
+            ctx.ops.gated_activation(ctx.batch.rows, SIGMOID, spec.output_gates(qkv), attn_output, attn_output)
         ctx.linear(f"{prefix}.o_proj", attn_output, out, add_bias=self._adds_output_bias)
