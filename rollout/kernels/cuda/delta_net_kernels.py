@@ -61,7 +61,7 @@ def _lanes(BLOCK: tl.constexpr) -> tl.tensor:
 
     Loads of both then have one layout, and their values meet without passing through shared memory.
     """
-    return tl.max_contiguous(tl.arange(0, BLOCK), 4)[None, :]
+    return tl.max_contiguous(tl.arange(0, BLOCK), min(BLOCK, 4))[None, :]
 
 
 @triton.jit
