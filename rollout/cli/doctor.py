@@ -104,6 +104,8 @@ def _examine(model: str, flags: dict[str, Any], failures: list[str]) -> None:
     with _check("model", "Give a hub id or a folder of a supported model. A gated one needs `hf auth login`"):
         config = registry.read_config(model_folder(options), options.trust_remote_code)
         print(f"ok     {config.implementation}, {config.num_layers} layers, {config.max_positions} positions")
+        if not config.is_native:
+            print(f"{'':<11}The native code lacks {config.native_code_lacks}")
     with _check("kernels", "Install the `cuda` extra for a GPU, or try another --kernels, --dtype or --tp-size"):
         ops = kernel_choice.choose_ops(options, config, devices[0], DTYPES.get(options.dtype, config.dtype), cores)
         kernel_choice.check_kernels(ops, config, sharding.shard_of(config, 0, tp_size))

@@ -148,6 +148,7 @@ class ModelConfig:
     transformers_config: Any  # what all this was read from; a multimodal model's has the text config inside
     has_master_weights: bool = False  # its trainer casts weights to `dtype` for every forward pass
     trace: Callable[[int], Any] | None = None  # how transformers' code runs on a number of ranks; it may raise
+    native_code_lacks: str = ""  # why transformers' code runs it, if it does
 
     # Only native families have the rest.
     intermediate_size: int = 0  # of a dense MLP

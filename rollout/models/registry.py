@@ -2,24 +2,21 @@
 
 import functools
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from packaging.version import Version
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from rollout.models.config import ModelConfig
 from rollout.models.families import FAMILIES
-from rollout.models.families.common import Family, Fields, NotNative
+from rollout.models.families.common import Fields, NotNative
 from rollout.models.families.multimodal import WRAPPERS
-from rollout.models.families.rope import read_rope
+from rollout.models.native import native_fields
 from rollout.protocol.errors import StartupError
 from rollout.sync.checkpoint.folders import model_folders
 from rollout.sync.checkpoint.saved_files import CONFIG, GENERATION_CONFIG
-from rollout.weights.model_config import family_of
 
 SUPPORTED = "Supported: unquantised models that generate text from left to right"
 
@@ -36,10 +33,6 @@ def _why_unsupported(config: Any) -> str | None:
     return None
 
 
-def _other_layer_types(config: Any, known: tuple[str, ...]) -> str:
-    return ", ".join(sorted(set(getattr(config, "layer_types", None) or ()) - set(known)))
-
-
 def _max_positions(config: Any, is_native: bool) -> int:
     """Returns the length of the context, which RoPE scaling can stretch beyond `max_position_embeddings`."""
     positions: int = getattr(config, "max_position_embeddings", 0)
@@ -52,46 +45,6 @@ def _max_positions(config: Any, is_native: bool) -> int:
     else:
         return positions
     return max(positions, int(unscaled * (rope.get("factor") or 1)))
-
-
-def _native_fields(config: Any, text_config: Any) -> Fields:
-    """Returns what a native family reads from a config. Raises NotNative if transformers' code has to run it."""
-    name = family_of(text_config)
-    if name not in FAMILIES or (config is not text_config and family_of(config) not in WRAPPERS):
-        raise NotNative(f"model_type={config.model_type!r}")
-    family = FAMILIES[name]
-    if not _is_installed(family.since):
-        raise NotNative(f"transformers {transformers.__version__}")
-    rotary_part = text_config.rope_parameters.get("partial_rotary_factor", 1)
-    if rotary_part != 1 and not family.is_partly_rotary:
-        raise StartupError(f"The config has partial_rotary_factor={rotary_part}. Supported: 1")
-    _check_settings(text_config, family)
-
-    fields = family.read(text_config)
-    if config is not text_config:
-        fields |= WRAPPERS[family_of(config)].read(config)
-    if "ropes" not in fields:
-        fields["ropes"] = (read_rope(text_config),)
-    same_names = ("intermediate_size", "rms_norm_eps", "tie_word_embeddings")
-    fields |= {field: getattr(text_config, field) for field in same_names if field not in fields}
-    return fields | {"implementation": name}
-
-
-def _check_settings(config: Any, family: Family) -> None:
-    """Raises NotNative for an activation, a type of layer or a setting of single layers that the family lacks."""
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
-    if activation not in family.activations:
-        raise NotNative(f"the activation {activation!r}")
-    if other_types := _other_layer_types(config, family.layer_types):
-        raise NotNative(f"layer_types has {other_types}")
-    by_layer = config.to_dict().get("per_layer_config") or {}
-    if others := {field for fields in by_layer.values() for field in fields} - set(family.per_layer_fields):
-        raise NotNative(f"per_layer_config has {', '.join(sorted(others))}")
-
-
-def _is_installed(version: str) -> bool:
-    """Says whether transformers has this version, or a later one."""
-    return Version(transformers.__version__).release >= Version(version).release
 
 
 def _traced_fields(config: Any, text_config: Any, has_own_code: bool) -> Fields:
@@ -148,15 +101,18 @@ def read_config(folder: Path, trust_remote_code: bool, **changes: Any) -> ModelC
     if config is not text_config:  # the head belongs to the whole model
         text_config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
 
-    native_fields = None
-    if not has_own_code:
-        with suppress(NotNative):
-            native_fields = _native_fields(config, text_config)
     fields: Fields = {
         "vocab_size": text_config.vocab_size,
         "max_positions": _max_positions(text_config, is_native=True),
     }
-    fields |= native_fields or _traced_fields(config, text_config, has_own_code)
+    try:
+        if has_own_code:
+            raise NotNative("the maths of a model's own code")
+        fields |= native_fields(config)
+    except NotNative as lack:
+        fields["native_code_lacks"] = str(lack)
+    if "native_code_lacks" in fields:
+        fields |= _traced_fields(config, text_config, has_own_code)
     return ModelConfig(
         transformers_config=config,
         hidden_size=text_config.hidden_size,
