@@ -103,7 +103,7 @@ class CacheCosts:
 
         def added_states(added_pages: int) -> int:
             added = self.states_beside(num_pages + added_pages) - self.states_beside(num_pages)
-            return added if self.declared_state else 0
+            return added if self.state == self.declared_state else 0  # a model's own cannot be lent
 
         def lendable(added_pages: int) -> int:
             return added_pages * self.page + added_states(added_pages) * self.declared_state - self.slack

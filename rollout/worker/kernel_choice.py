@@ -12,7 +12,7 @@ from rollout.kernels.build_tools import BUILD_TOOLS_REMEDY, missing_build_tools
 from rollout.kernels.ops import Ops
 from rollout.kernels.reference import ReferenceOps
 from rollout.kernels.self_check import first_wrong_kernel
-from rollout.kernels.specs import AttentionSpec
+from rollout.kernels.specs import PLAIN_EXPERTS, AttentionSpec
 from rollout.models.config import ModelConfig
 from rollout.models.sharding import Shard
 from rollout.protocol.errors import StartupError
@@ -86,11 +86,12 @@ def check_kernels(ops: Ops, config: ModelConfig, shard: Shard) -> None:
     """Runs each kernel against its reference, and raises a StartupError if one cannot be built or is wrong."""
     specs = _specs_to_check(config, shard)
     routing = config.moe.routing if config.moe else None
+    experts = config.moe.experts if config.moe else PLAIN_EXPERTS
     delta_nets = [shard.delta_net(spec) for spec in config.delta_net_specs]
     try:
         # Triton launches on the current GPU, wherever its operands are.
         with torch.cuda.device(ops.device) if ops.is_cuda else contextlib.nullcontext():
-            name = first_wrong_kernel(ops, specs, config.hidden_size, config.vocab_size, routing, delta_nets=delta_nets)
+            name = first_wrong_kernel(ops, specs, config.hidden_size, config.vocab_size, routing, experts, delta_nets)
     except Exception as error:
         builds_launcher = ops.is_cuda and not isinstance(ops, ReferenceOps)
         missing = missing_build_tools() if builds_launcher else None

@@ -30,6 +30,8 @@ from rollout.worker.sampler import sampler_blocks
 
 _LEAST_DEFAULT_TOKENS = 1024
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+_LEAST_STEP_TOKENS = 1024
+_WINDOW_STEP_FRACTION = 1 / 8  # of what the weights leave, the most for the window pages that one step fills
 _LEAST_MAX_RUNNING = 256  # the default on CPU and on a small GPU
 _MOST_MAX_RUNNING = 1024
 _LOGITS_FRACTION = 1 / 32  # of what the weights and one sample leave of a GPU, the most for a larger batch's logits
@@ -93,6 +95,15 @@ def _default_max_running(config: ModelConfig, ops: Ops, spare: int) -> int:
     return max_running
 
 
+def _step_tokens(costs: CacheCosts, spare: int) -> int:
+    """Returns the size of a step. A long sample keeps all of a step's window pages until that step has run."""
+    step_tokens = costs.limits.step_tokens
+    token_bytes = len(costs.limits.windows) * costs.page // PAGE_TOKENS
+    while step_tokens > _LEAST_STEP_TOKENS and step_tokens * token_bytes > _WINDOW_STEP_FRACTION * max(0, spare):
+        step_tokens //= 2
+    return step_tokens
+
+
 def _reserved_bytes(config: ModelConfig, ops: Ops, limits: SchedulerConfig) -> int:
     """Estimates what a GPU rank allocates outside its arenas. A step that cannot get it would end the engine."""
     if not ops.is_cuda:
@@ -125,20 +136,21 @@ class MemoryNeeds:
         self.num_copies = 2 if options.staging is True else 1
 
         max_model_len = options.max_model_len or config.max_positions
-        step_tokens = _STEP_TOKENS[ops.device.type]
+        usual_step = _STEP_TOKENS[ops.device.type]
         limits = SchedulerConfig(
             page_tokens=PAGE_TOKENS,
             pages=0,  # `plan_memory` decides
             max_model_len=max_model_len,
             max_running=_LEAST_MAX_RUNNING,
-            step_tokens=min(step_tokens, model.max_step_tokens or step_tokens),
+            step_tokens=min(usual_step, model.max_step_tokens or usual_step),
             restart_length=config.rope.short_positions,
             cache_salt=config.rope.cache_salt,
         )
         costs = CacheCosts.of(model, ops, limits)
         beside_one_sample = free - self.weights - costs.limits.pages_for(max_model_len) * costs.page
         max_running = options.max_running or _default_max_running(config, ops, beside_one_sample)
-        self.limits = replace(costs.limits, max_running=max_running, step_tokens=max(limits.step_tokens, max_running))
+        step_tokens = max(_step_tokens(costs, free - self.weights), max_running)
+        self.limits = replace(costs.limits, max_running=max_running, step_tokens=step_tokens)
         self.costs = replace(costs, limits=self.limits)
 
         self.kv_tokens = options.kv_cache_tokens or options.max_model_len or min(max_model_len, _LEAST_DEFAULT_TOKENS)

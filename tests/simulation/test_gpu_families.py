@@ -30,7 +30,7 @@ CHANGES = {
     "gemma4_text": {"sliding_window": 4, "num_hidden_layers": 3, "num_kv_shared_layers": 0}
     | {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]},
     "gpt_oss": {"sliding_window": 4},
-    "qwen3_5_moe_text": {},
+    "qwen3_5_moe_text": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
 }
 
 
@@ -52,14 +52,14 @@ def test_padded_graphs_touch_only_the_states_and_pages_of_their_rows(family, tmp
     reference = build(family, **CHANGES[family])
     runner, limits = runner_of(reference, tmp_path)
     assert limits.states or limits.windows
+    prompt = PROMPT if limits.windows else PROMPT[:6]
     for tensor in runner.kv_memory.tensors:
         tensor.fill_(torch.nan)
 
-    # The last to be admitted runs longest, and the first leaves while graphs of four rows still run.
     scheduler = Scheduler(limits)
-    for index, length in enumerate([2, 3, 3, 4]):
+    for index, length in enumerate([1, 2, 2, 3]):
         params = SamplingParams(max_tokens=length)
-        scheduler.add([Request(index, PROMPT, params, [index], [[]], set(), streamed=False)])
+        scheduler.add([Request(index, prompt, params, [index], [[]], set(), streamed=False)])
     finished = []
     step_sizes = set()
     while step := scheduler.plan():
@@ -67,7 +67,7 @@ def test_padded_graphs_touch_only_the_states_and_pages_of_their_rows(family, tmp
         runner.launch(step)
         finished += scheduler.accept(runner.collect(), 0, 0.01)[1].deltas
 
-    assert 3 in step_sizes and len(finished) == 4
+    assert 3 in step_sizes and len(finished) == 4  # three rows are padded to four
     for delta in finished:
-        sample = SimpleNamespace(prompt_ids=PROMPT, token_ids=delta.token_ids, logprobs=delta.logprobs)
+        sample = SimpleNamespace(prompt_ids=prompt, token_ids=delta.token_ids, logprobs=delta.logprobs)
         assert gaps(reference, sample).max() < 1e-3

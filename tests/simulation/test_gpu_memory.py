@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import VOCAB, assert_serves, gaps, saved, tiny_model, wait_until
+from support.families import build
 
 from rollout import Engine, InvalidState, SamplingParams, SyncError
 
@@ -163,3 +164,24 @@ def test_ranks_that_have_their_gpus_to_themselves_grow_at_the_first_request(fold
         assert engine.status().kv_cache_tokens > 3 * least
         assert engine.update_weights(moe_model(1)).staged
         assert_serves_seed(engine, 1)
+
+
+def hybrid_model(seed):
+    """A state takes 1 MB in each layer, so that the driver's granules let a sync borrow states."""
+    heads = {"linear_num_value_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+    return build("qwen3_5_moe_text", seed, max_position_embeddings=256, **heads)
+
+
+def test_states_grow_sleep_and_are_lent_with_the_pages(others, tmp_path, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", str(2000 * MB))
+    with Engine(saved(hybrid_model(0), tmp_path), timeout=600) as engine:
+        least = engine.status().kv_cache_tokens
+        old = engine.update_weights(hybrid_model(1)).version
+        assert engine.status().kv_cache_tokens > least
+        sizes = {"num_samples": 4, "prompt_tokens": 3, "max_tokens": 12}
+        samples, _ = sync_under(engine, lambda: engine.update_weights(hybrid_model(1), in_flight="keep"), **sizes)
+        assert_each_token_is_of_its_version(samples, {old: hybrid_model(1), old + 1: hybrid_model(1)})
+        engine.sleep()
+        assert engine.update_weights(hybrid_model(2)).staged
+        engine.wake()
+        assert_serves(engine, hybrid_model(2), SamplingParams(n=2, max_tokens=2, seed=0), prompts=[[5, 6, 7]])

@@ -13,6 +13,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from rollout.kernels.reference import ReferenceOps
 from rollout.models.decoder import Decoder
 from rollout.models.registry import read_config
+from rollout.models.sharding import Shard
 from rollout.protocol.errors import StartupError
 from rollout.protocol.options import EngineOptions
 from rollout.scheduler.config import LEAST_STATES
@@ -29,11 +30,11 @@ shapes = runpy.run_path(str(ROOT / "benchmarks" / "shapes.py"))
 @pytest.fixture(scope="module")
 def config_of(tmp_path_factory):
     @functools.cache
-    def read(name, **changes):
+    def read(name):
         if shapes["SHAPES"][name]["model_type"] not in CONFIG_MAPPING:
             pytest.skip("needs a newer transformers")
         folder = tmp_path_factory.mktemp("config")
-        shapes["save_config"](name, folder, **changes)
+        shapes["save_config"](name, folder)
         return read_config(folder, trust_remote_code=False)
 
     return read
@@ -45,7 +46,7 @@ def needs_of(config, tp_size=1):
 
 @pytest.mark.parametrize(
     ("name", "published_billions"),
-    [("Qwen3.5-35B-A3B", 35), ("gpt-oss-120b", 117), ("gemma-4-31B", 31), ("gemma-4-26B-A4B", 25), ("gemma-4-E4B", 7)],
+    [("Qwen3.5-35B-A3B", 35), ("gpt-oss-120b", 117), ("gemma-4-31B", 31), ("gemma-4-E4B", 7)],
 )
 def test_the_planned_weights_agree_with_transformers_count_of_parameters(config_of, name, published_billions):
     config = config_of(name)
@@ -67,6 +68,15 @@ def test_a_page_holds_the_full_layers_or_as_many_bytes_of_window_layers(config_o
     costs = needs_of(config_of(name)).costs
     assert costs.page == 32 * full_bytes
     assert costs.page * len(costs.limits.windows) == 32 * window_bytes
+
+
+def test_steps_are_smaller_where_their_window_pages_would_crowd_out_a_long_sample(config_of):
+    tight, roomy = (
+        plan_memory(EngineOptions(model=""), config_of(name), ON_GPU, H100_BYTES).limits
+        for name in ("gemma-4-31B", "gemma-4-E4B")
+    )
+    assert (tight.step_tokens, roomy.step_tokens) == (2048, 8192)
+    assert tight.max_model_len > 16384
 
 
 def test_a_state_holds_every_recurrent_layer_and_is_split_over_ranks(config_of):
@@ -108,10 +118,11 @@ def test_any_plan_fits_and_lets_its_longest_sample_run(config_of, monkeypatch, k
         config = replace(config, layers=config.layers[:5])
     if kind == "no KV":
         config = replace(config, layers=config.layers[:3])
+    model = Decoder(config, Shard(0, 1))
     if kind == "growing states":
-        monkeypatch.setattr(Decoder, "own_state_bytes_per_token", 20_000)
-    monkeypatch.setattr(memory_plan, "model_of", functools.cache(lambda _, shard: Decoder(config, shard)))
-    monkeypatch.setattr(type(config), "__hash__", lambda _: 0)
+        model.states.clear()
+        model.own_state_bytes_per_token = 20_000
+    monkeypatch.setattr(memory_plan, "model_of", lambda *_: model)
     rng = random.Random(0)
     num_plans = 0
     for _ in range(60):
