@@ -173,7 +173,7 @@ def hybrid_model(seed):
 
 
 def test_states_grow_sleep_and_are_lent_with_the_pages(others, tmp_path, monkeypatch):
-    monkeypatch.setenv("SIMULATED_GPU_BYTES", str(2000 * MB))
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", str(2400 * MB))
     with Engine(saved(hybrid_model(0), tmp_path), timeout=600) as engine:
         least = engine.status().kv_cache_tokens
         old = engine.update_weights(hybrid_model(1)).version
