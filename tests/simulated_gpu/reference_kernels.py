@@ -6,6 +6,7 @@ This is the only file of the simulation that knows the product's modules.
 from types import SimpleNamespace
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from rollout.kernels import reference
 from rollout.kernels.checked_copy import reference_copy
@@ -27,7 +28,7 @@ class _ReferenceKernels(reference.PlainLayout):
 
 def _as_kernel(name):
     def launch(ops, *arguments, **keywords):
-        operands = [each.data if isinstance(each, reference.Weight) else each for each in arguments]
+        operands = tree_map_only(reference.Weight, lambda weight: weight.data, (arguments, keywords))
         enqueue(name, tensors_in(operands), lambda: getattr(ops.host_ops, name)(*arguments, **keywords))
 
     return launch

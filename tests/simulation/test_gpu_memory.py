@@ -52,12 +52,13 @@ def engine(folder, others):
         yield engine
 
 
-def sync_under(engine, sync, num_samples=2, prompt_tokens=34, max_tokens=24):
+def sync_under(engine, sync, num_samples=2, prompt_tokens=34, max_tokens=24, cached=(1, 2, 3)):
     """Calls `sync` while samples are paused after their first tokens. Returns them, and the number of preemptions."""
     prompts = [[(seed * 31 + i * (seed + 1)) % VOCAB for i in range(prompt_tokens)] for seed in range(num_samples)]
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0, return_routed_experts=True)
     # Cached prefixes take the pages that are never lent, so the samples get pages that a sync has to empty.
-    engine.generate([[token] * 34 for token in (1, 2, 3)], SamplingParams(max_tokens=1))
+    for token in cached:
+        engine.generate([[token] * 34], SamplingParams(max_tokens=1))
     before = engine.status()
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(engine.generate, prompts, params)
@@ -176,11 +177,16 @@ def test_states_grow_sleep_and_are_lent_with_the_pages(others, tmp_path, monkeyp
     monkeypatch.setenv("SIMULATED_GPU_BYTES", str(2400 * MB))
     with Engine(saved(hybrid_model(0), tmp_path), timeout=600) as engine:
         least = engine.status().kv_cache_tokens
-        old = engine.update_weights(hybrid_model(1)).version
+        old = engine.status().version
+        sizes = {
+            "num_samples": 4,
+            "prompt_tokens": 3,
+            "max_tokens": 12,
+            "cached": (),
+        }  # so they get states that are lent
+        samples, _ = sync_under(engine, lambda: engine.update_weights(hybrid_model(0), in_flight="keep"), **sizes)
+        assert_each_token_is_of_its_version(samples, {old: hybrid_model(0), old + 1: hybrid_model(0)})
         assert engine.status().kv_cache_tokens > least
-        sizes = {"num_samples": 4, "prompt_tokens": 3, "max_tokens": 12}
-        samples, _ = sync_under(engine, lambda: engine.update_weights(hybrid_model(1), in_flight="keep"), **sizes)
-        assert_each_token_is_of_its_version(samples, {old: hybrid_model(1), old + 1: hybrid_model(1)})
         engine.sleep()
         assert engine.update_weights(hybrid_model(2)).staged
         engine.wake()
