@@ -71,7 +71,7 @@ class RunningBatch:
 
     def num_computed_tokens(self, sequence: Sequence) -> int:
         """Returns how many of a sequence's tokens have their KV stored, or will by the end of the planned step."""
-        return int(self._num_computed_tokens[sequence.slot])
+        return self._num_computed_tokens.item(sequence.slot)
 
     def advance_prefill(self, sequence: Sequence, num_computed_tokens: int) -> None:
         """Notes how far a prefill has come. With at most its last token left, the sequence decodes from then on."""

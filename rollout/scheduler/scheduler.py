@@ -232,7 +232,7 @@ class Scheduler:
             sequence = rows.sequences[row]
             if sequence.slot == NO_SLOT:
                 continue
-            position = int(rows.positions[row])
+            position = rows.positions.item(row)
             self._cache.leave_page(sequence, position)
             if position < sequence.page_table.capacity:
                 continue

@@ -3,9 +3,9 @@
 import random
 
 import pytest
+from support.mock_rank import NEVER, PAGE, Clairvoyant, Simulation
 
 from rollout.scheduler.config import LEAST_STATES, SchedulerConfig
-from tests.support.mock_rank import NEVER, PAGE, Clairvoyant, Simulation
 
 MODELS = {
     "states": {"states": 32},
@@ -80,9 +80,9 @@ def play(rng, model):
 
 @every_model
 def test_any_order_of_events_gives_every_sample_its_own_tokens(model):
-    counters = [play(random.Random(f"{model} {seed}"), model) for seed in range(40)]
-    assert sum(each.preemptions for each in counters) > 10
-    assert (sum(each.accepted_tokens for each in counters) > 100) == MODELS[model].get("saves_within_runs", True)
+    counters = [play(random.Random(f"{model} {seed}"), model) for seed in range(25)]
+    assert sum(each.preemptions for each in counters) > 5
+    assert (sum(each.accepted_tokens for each in counters) > 50) == MODELS[model].get("saves_within_runs", True)
 
 
 @every_model

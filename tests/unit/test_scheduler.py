@@ -7,6 +7,7 @@ from unittest import mock
 import msgspec
 import numpy as np
 import pytest
+from support.mock_rank import NEVER, PAGE, Clairvoyant, Simulation
 
 from rollout.protocol.outputs import Completion
 from rollout.protocol.sampling_params import SamplingParams
@@ -15,7 +16,6 @@ from rollout.protocol.worker import Request
 from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.page_pool import PagePool
 from rollout.scheduler.scheduler import Scheduler
-from tests.support.mock_rank import NEVER, PAGE, Clairvoyant, Simulation
 
 
 @pytest.mark.parametrize("seed", range(5))
