@@ -197,6 +197,8 @@ class Status(ModelInfo, kw_only=True):
     waiting: int
     kv_tokens_used: int
     kv_tokens_unshared: int = 0  # what the running samples would use if they shared no prefix
+    recurrent_states: int = 0  # how many the cache holds; 0 for a model that has none
+    recurrent_states_used: int = 0  # by running samples
     prompt_tokens: int  # this and the rest count from the start
     computed_tokens: int  # rows that went through the model: prefill, decode and rebuilds
     generated_tokens: int

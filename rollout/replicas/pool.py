@@ -25,6 +25,8 @@ _SUMMED = (
     "waiting",
     "kv_tokens_used",
     "kv_tokens_unshared",
+    "recurrent_states",
+    "recurrent_states_used",
     "prompt_tokens",
     "computed_tokens",
     "generated_tokens",

@@ -114,8 +114,10 @@ class _Relay:
 def _has_room(replica: Replica) -> bool:
     status = replica.status
     assert status
-    if status.waiting and status.kv_tokens_used > _FULL_CACHE_FRACTION * status.kv_cache_tokens:
-        return replica.load < max(status.running, 1)  # its KV cache limits it before `max_running` does
+    lacks_pages = status.kv_tokens_used > _FULL_CACHE_FRACTION * status.kv_cache_tokens
+    lacks_states = status.recurrent_states_used > _FULL_CACHE_FRACTION * status.recurrent_states
+    if status.waiting and (lacks_pages or lacks_states):
+        return replica.load < max(status.running, 1)  # its cache limits it before `max_running` does
     return replica.load < status.max_running
 
 

@@ -86,6 +86,10 @@ class Scheduler:
     def kv_tokens_unshared(self) -> int:
         return self._cache.kv.num_unshared_tokens
 
+    @property
+    def num_used_states(self) -> int:
+        return self._cache.states.num_running_states if self._cache.states else 0
+
     def any_has_output(self) -> bool:
         """Returns whether any sample, running or waiting, has generated a token."""
         return any(sequence.has_output for sequence in (*self._running.by_id.values(), *self._waiting.by_id.values()))

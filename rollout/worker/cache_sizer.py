@@ -32,6 +32,11 @@ class CacheSizer:
         return (self._num_pages // self._limits.pages_per_position - 1) * self._limits.page_tokens
 
     @property
+    def num_states(self) -> int:
+        """The number of recurrent states, with those that are lent."""
+        return self._limits.states_at(self._num_pages)
+
+    @property
     def can_stage(self) -> bool:
         return self._has_staging or self._limits.can_lend(self._num_pages)
 

@@ -180,4 +180,6 @@ class EngineCore:
             waiting=scheduler.num_waiting,
             kv_tokens_used=scheduler.kv_tokens_used,
             kv_tokens_unshared=scheduler.kv_tokens_unshared,
+            recurrent_states=self._cache.num_states,
+            recurrent_states_used=scheduler.num_used_states,
         )

@@ -176,8 +176,8 @@ def hybrid_model(seed):
 def test_states_grow_sleep_and_are_lent_with_the_pages(others, tmp_path, monkeypatch):
     monkeypatch.setenv("SIMULATED_GPU_BYTES", str(2400 * MB))
     with Engine(saved(hybrid_model(0), tmp_path), timeout=600) as engine:
-        least = engine.status().kv_cache_tokens
-        old = engine.status().version
+        before = engine.status()
+        old = before.version
         sizes = {
             "num_samples": 4,
             "prompt_tokens": 3,
@@ -186,7 +186,9 @@ def test_states_grow_sleep_and_are_lent_with_the_pages(others, tmp_path, monkeyp
         }  # so they get states that are lent
         samples, _ = sync_under(engine, lambda: engine.update_weights(hybrid_model(0), in_flight="keep"), **sizes)
         assert_each_token_is_of_its_version(samples, {old: hybrid_model(0), old + 1: hybrid_model(0)})
-        assert engine.status().kv_cache_tokens > least
+        grown = engine.status()
+        assert grown.kv_cache_tokens > before.kv_cache_tokens and grown.recurrent_states > before.recurrent_states
+        assert grown.recurrent_states_used == 0
         engine.sleep()
         assert engine.update_weights(hybrid_model(2)).staged
         engine.wake()

@@ -27,6 +27,8 @@ _GAUGES = {
     "kv_cache_tokens": "The size of the KV cache",
     "kv_tokens_used": "KV that running samples hold",
     "kv_tokens_unshared": "KV that they would hold if they shared no prefix",
+    "recurrent_states": "The recurrent states that the cache holds",
+    "recurrent_states_used": "Recurrent states that running samples hold",
     "paused": "1 while paused",
     "asleep": "1 while asleep",
     "syncing": "1 while a sync is open",
