@@ -44,8 +44,8 @@ def stack(nodes: Sequence[Any], rows: Sequence[Rows]) -> Any:
         result.update({key: stack([node[key] for node in nodes], rows) for key in first})
         return result
     if _is_container(first):
-        result = object.__new__(type(first))
-        result.__dict__ = stack([vars(node) for node in nodes], rows)
+        result = copy.copy(first)
+        vars(result).update(stack([vars(node) for node in nodes], rows))
         return result
     return first
 
