@@ -154,7 +154,7 @@ def causal_conv(
     steps = tl.arange(0, ROWS_BLOCK)[:, None]
     taps = ()
     for tap in tl.static_range(TAPS):
-        taps += (tl.load(weight + channels * TAPS + tap, mask=is_channel, other=0.0),)
+        taps += (tl.load(weight + channels * TAPS + tap, mask=is_channel, other=0.0),)  # type: ignore[assignment]
 
     while start < last_stop:
         stop = _segment_stop(state_targets, start, last_stop)
@@ -218,11 +218,11 @@ def recurrent_delta_rule(
         return
     head = tl.program_id(0) // NUM_BLOCKS
     keys = _lanes(K_BLOCK)
-    values = (tl.program_id(0) % NUM_BLOCKS * V_BLOCK + tl.arange(0, V_BLOCK))[:, None]
+    values = tl.program_id(0) % NUM_BLOCKS * V_BLOCK + tl.arange(0, V_BLOCK)
     is_key = keys < K_DIM
     is_value = values < V_DIM
-    block = states + (head * V_DIM + values) * K_DIM + keys
-    is_stored = values < tl.where(source >= 0, V_DIM, 0)
+    block = states + (head * V_DIM + values[:, None]) * K_DIM + keys
+    is_stored = values[:, None] < tl.where(source >= 0, V_DIM, 0)
     state = tl.load(block + source * (VALUE_HEADS * V_DIM * K_DIM), mask=is_stored & is_key, other=0.0)
 
     rate = -tl.exp(tl.load(a_log + head))
@@ -239,13 +239,13 @@ def recurrent_delta_rule(
         v = tl.load(token + v_columns, mask=is_value, other=0.0).to(tl.float32)
         beta = _sigmoid(tl.load(gates + row * stride + B_START).to(tl.float32))
         state *= tl.exp(rate * _softplus(tl.load(gates + row * stride + A_START).to(tl.float32) + bias))
-        delta = beta * (v - tl.sum(state * k, 1, keep_dims=True))
-        state = tl.fma(tl.broadcast_to(delta, (V_BLOCK, K_BLOCK)), k, state)
-        output = tl.sum(state * q, 1, keep_dims=True) * K_DIM**-0.5
+        delta = beta * (v - tl.sum(state * k, 1))
+        state = tl.fma(tl.broadcast_to(delta[:, None], (V_BLOCK, K_BLOCK)), k, state)
+        output = tl.sum(state * q, 1) * K_DIM**-0.5
         tl.store(out + row * out_stride + head * V_DIM + values, output, mask=is_value)
         if target >= 0:
             tl.debug_barrier()  # the target may be the source, and several threads may read one value of it
-            tl.store(block + target * (VALUE_HEADS * V_DIM * K_DIM), state, mask=is_value & is_key)
+            tl.store(block + target * (VALUE_HEADS * V_DIM * K_DIM), state, mask=is_value[:, None] & is_key)
 
 
 @triton.jit
