@@ -51,7 +51,7 @@ def check_every_position(engine, model):
 
 def check_preemption(engine, model, same_bits):
     has_routes = bool(engine.status().mixture_layers)
-    params = replace(BRIEF, n=4, max_tokens=40, return_routed_experts=has_routes)
+    params = replace(BRIEF, n=7, max_tokens=40, return_routed_experts=has_routes)
     before = engine.status().preemptions
     samples = assert_serves(engine, model, params, LONG_PROMPTS)
     assert engine.status().preemptions > before
@@ -63,7 +63,7 @@ def check_preemption(engine, model, same_bits):
     if same_bits:
         engine.sleep()  # which empties the cache
         engine.wake()
-        for sample in samples[::-4]:  # the last of each group, which are preempted first
+        for sample in samples[::-7]:  # the last of each group, which are preempted first
             assert bits(engine.generate([sample.prompt_ids], replace(params, n=1, seed=sample.seed))) == bits([sample])
 
 
