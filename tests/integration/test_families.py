@@ -37,7 +37,8 @@ BRIEF = SamplingParams(n=2, max_tokens=6, seed=0, temperature=0.8, ignore_eos=Tr
 
 def start(family, folder, **options):
     skip_if_lacking(family)
-    return Engine(saved(build(family), folder), **options)
+    staging = options["device"] == "cpu"  # a GPU adds the memory of the staged weights to the cache
+    return Engine(saved(build(family), folder), staging=staging, **options)
 
 
 def check_every_position(engine, model):
