@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 TEXT = np.random.RandomState(0).randint(3, VOCAB, 600).tolist()
 BRIEF = SamplingParams(n=3, max_tokens=4, seed=0, ignore_eos=True)
-SMALL_CACHE = {"max_model_len": 128, "kv_cache_tokens": 512}
+SMALL_CACHE = {"max_model_len": 128, "kv_cache_tokens": 512, "staging": False}  # a GPU would add staging pages
 
 
 def check(engine, model, params, prompts):

@@ -113,7 +113,7 @@ def mark_paged(cache: Any, paged_layers: Collection[int], length: int) -> None:
     layers = _layers(cache)
     for index in paged_layers if layers else ():
         if not isinstance(layers[index], _PagedLayer):
-            paged: Any = object.__new__(_paged(type(layers[index])))
+            paged: Any = object.__new__(_paged(layers[index].__class__))
             vars(paged).update(vars(layers[index]), keys=None, values=None, cumulative_length=0)
             layers[index] = paged
         layers[index].length = length

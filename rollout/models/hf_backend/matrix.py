@@ -38,7 +38,7 @@ class Matrix(Tensor):
         matrix.look_up = look_up
         return matrix
 
-    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Takes [..., in_features] to [..., out_features]."""
         product = self.project(x.reshape(-1, x.shape[-1]))
         product = product.view(*x.shape[:-1], product.shape[-1])
@@ -57,10 +57,10 @@ class Matrix(Tensor):
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
         if function is functional.linear and isinstance(arguments[1], cls):
-            return arguments[1].multiply(arguments[0], *arguments[2:], **keywords)
+            return arguments[1].linear(arguments[0], *arguments[2:], **keywords)
         if function is torch.addmm and isinstance(arguments[2], cls) and arguments[2].ref.is_transposed:
             bias, x, matrix = arguments
-            return matrix.multiply(x, bias, **keywords)
+            return matrix.linear(x, bias, **keywords)
         if function is functional.embedding and isinstance(arguments[1], cls):
             ids, matrix = arguments[:2]
             return matrix.look_up(ids.flatten()).unflatten(0, ids.shape)
@@ -101,7 +101,7 @@ class _Transpose(_View):
 
     def product(self, function: str, left: Any, right: Any = None) -> Tensor | None:
         if function in ("matmul", "__matmul__") and right is self and not self.matrix.ref.is_transposed:
-            return self.matrix.multiply(left)
+            return self.matrix.linear(left)
         return None
 
 

@@ -1,5 +1,6 @@
 """Runs a model's own code on stand-in weights, to learn its structure."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -95,7 +96,7 @@ def _is_rowwise_call(module: nn.Module, arguments: tuple[Any, ...], keywords: di
     outputs = [each for each in (output if type(output) is tuple else [output]) if each is not None]
     if leading != _SHAPE or not all(map(torch.is_tensor, outputs)):
         return False
-    return all(each.shape[:2] == leading or each.shape[:1] == (leading.numel(),) for each in outputs)
+    return all(each.shape[:2] == leading or each.shape[:1] == (math.prod(leading),) for each in outputs)
 
 
 def _outermost(module: nn.Module, name: str, is_rowwise: dict[nn.Module, bool]) -> Iterator[str]:

@@ -13,7 +13,7 @@ _row_count = functools.lru_cache(maxsize=4096)(RowCount)
 
 
 def _empty(ctx: ForwardContext, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=ctx.ops.activation_dtype, device=ctx.ops.device)
+    return ctx.buffers["qkv"].new_empty(shape)
 
 
 def project(ctx: ForwardContext, parameter: str, x: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def project_by_expert(
     """Multiplies each of [rows, in_features] by the matrix of its own expert, into [rows, out_features]."""
     out = _empty(ctx, len(x), out_features)
     num_rows = _row_count(out.device, len(x))
-    offsets = torch.empty(num_experts + 1, dtype=torch.int32, device=out.device)
+    offsets = out.new_empty(num_experts + 1, dtype=torch.int32)
     source_rows = offsets.new_empty(len(x))
     sorted_rows = offsets.new_empty(len(x))
     ctx.ops.sort_by_expert(num_rows, expert_ids.int()[:, None].contiguous(), offsets, source_rows, sorted_rows)
