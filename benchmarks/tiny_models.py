@@ -127,7 +127,7 @@ EXCEPTIONS = {
     r"apertus1p5": {"image_token_offset": VOCAB_SIZE - 32, "audio_token_offset": VOCAB_SIZE - 16},
     r"diffusion_gemma_text": {"num_experts": EXPERTS, "top_k_experts": 2, "moe_intermediate_size": 24},
     r"florence_vision": {"embed_dim": [32] * 4, "num_heads": [1] * 4, "num_groups": [1] * 4},
-    r"muse_spark_audio": {"hidden_sizes": [16, 16]},
+    r"muse_spark_audio": {"hidden_sizes": [16] * 4, "num_hidden_layers": 4, "patch_sizes": [2] * 4, "depths": [1] * 4},
     r"radio": {"video_temporal_patch_size": 2},
     r"chameleon": {"vocabulary_map": {"<image>": 3}},
     r"granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
