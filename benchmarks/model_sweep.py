@@ -9,6 +9,8 @@ The models and the last result of each type stay in `--folder`.
 
 import argparse
 import collections
+import contextlib
+import copy
 import json
 import logging
 import os
@@ -18,6 +20,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -41,6 +44,22 @@ TOLERANCE = 1e-3
 SECONDS_PER_TYPE = 300
 LONG_PROMPT = 517  # a few tokens more than a step on CPU takes, so that its prefill is chunked
 PARAMS = SamplingParams(n=2, max_tokens=6, ignore_eos=True, seed=0)
+MAX_SEEDS = 5
+# Doge's sparse attention gives equal tokens the very same score. Which of those `topk` takes depends on the length of
+# the row, so even the plain forward pass changes with the tokens that follow. It is compared with that choice fixed.
+WITH_TIES = ("doge",)
+
+
+@contextlib.contextmanager
+def first_of_ties():
+    """Makes `topk` take the first of equal values."""
+
+    def topk(values, k, dim=-1, largest=True, sorted=True):
+        ordered = values.sort(dim=dim, descending=largest, stable=True)
+        return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
+
+    with mock.patch.object(torch, "topk", topk), mock.patch.object(torch.Tensor, "topk", topk):
+        yield
 
 
 def prompt_of(length):
@@ -68,6 +87,23 @@ def own_gap(model):
     if gap != gap:
         raise ValueError("its logits are not finite")
     return gap
+
+
+@torch.no_grad()
+def is_unstable(model):
+    """Says whether the last bits of the weights move the plain forward pass by more than the tolerance.
+
+    They can where a model rounds its activations or takes a top-k. Such a model is no reference for other kernels.
+    """
+    tokens = prompt_of(LONG_PROMPT), prompt_of(PARAMS.max_tokens)
+    expected = plain_logprobs(model, *tokens)
+    for _ in range(8):
+        shaken = copy.deepcopy(model)
+        for parameter in shaken.parameters():
+            parameter.mul_(1 + 2e-7 * torch.randn_like(parameter))
+        if (plain_logprobs(shaken, *tokens) - expected).abs().max() >= TOLERANCE:
+            return True
+    return False
 
 
 def largest_gap(model, samples):
@@ -110,11 +146,11 @@ def check_engine(folder, model, trained):
     return {"outcome": outcome, "implementation": implementation, "gaps": gaps}
 
 
-def check_type(model_type, folder, starts_engine):
+def check_type(model_type, folder, starts_engine, seed=0):
     """Returns the result for one type."""
     try:
         config = tiny_config(model_type)
-        model = tiny_model(config, seed=0)
+        model = tiny_model(config, seed)
         model.save_pretrained(folder)
     except Exception as error:
         lacks_package = isinstance(error, ImportError)
@@ -125,7 +161,9 @@ def check_type(model_type, folder, starts_engine):
         own = {"outcome": "unusable", "cause": cause_of(error)}
     if not starts_engine:
         return own
-    result = check_engine(folder, model, tiny_model(config, seed=1))
+    result = check_engine(folder, model, tiny_model(config, seed + MAX_SEEDS))
+    if result["outcome"] == "wrong" and seed + 1 < MAX_SEEDS and is_unstable(model):
+        return {"seed": seed + 1} | check_type(model_type, folder, starts_engine, seed + 1)
     return result if result["outcome"] == "wrong" and "outcome" in own else result | own
 
 
@@ -137,6 +175,8 @@ def describe(result):
     notes += [f"{stage}: {gap:.0e}" for stage, gap in gaps.items() if gap >= TOLERANCE]
     if result.get("own_gap", 0) >= TOLERANCE:
         notes.append(f"(transformers' generate is {result['own_gap']:.0e} from its own forward pass)")
+    if "seed" in result:
+        notes.append(f"(with seed {result['seed']}, as transformers' own result is unstable with those before)")
     return f"{result.get('outcome', 'built'):8} {' '.join(filter(None, notes))}"
 
 
@@ -153,6 +193,8 @@ def print_summary(title, results):
     for outcome, meaning in OUTCOMES.items():
         names = "" if outcome == "match" else " ".join(by_outcome[outcome])
         print(f"  {len(by_outcome[outcome]):3} {outcome} ({meaning}) {names}")
+    if with_ties := [name for name in WITH_TIES if name in results]:
+        print(f"  Compared with ties in top-k going to the first key, on both sides: {' '.join(with_ties)}")
 
 
 def last_results(folder):
@@ -192,7 +234,6 @@ def main():
         logging.getLogger("sweep").addHandler(logging.StreamHandler())
     torch.set_num_threads(1)
     signal.signal(signal.SIGALRM, time_out)
-    fork_workers()
 
     results = {}
     for model_type in types:
@@ -203,7 +244,10 @@ def main():
             folder = arguments.folder / model_type
             folder.mkdir(parents=True, exist_ok=True)
             signal.alarm(SECONDS_PER_TYPE)
-            result = check_type(model_type, folder, starts_engine=not arguments.build_only)
+            context = first_of_ties if model_type in WITH_TIES else contextlib.nullcontext
+            fork_workers(context)
+            with context():
+                result = check_type(model_type, folder, starts_engine=not arguments.build_only)
             signal.alarm(0)
             (folder / "result.json").write_text(json.dumps(result))
         results[model_type] = result
