@@ -191,9 +191,7 @@ class KVCacheManager:
 
     def publish_full_pages(self, table: PageTable, tokens: "array[int]", stop: int) -> None:
         """Enters the full pages of `tokens[:stop]` in the prefix cache."""
-        if table.prefix_id is None:
-            return
-        for page_stop in range(table.num_published_tokens + self._page_tokens, stop + 1, self._page_tokens):
+        while table.prefix_id is not None and (page_stop := table.num_published_tokens + self._page_tokens) <= stop:
             table.prefix_id = self._publish_page(table, tokens, page_stop)
             table.num_published_tokens = page_stop
 

@@ -26,17 +26,17 @@ class OutputProcessor:
         output = self._output
         report = self.report
         num_decodes = self._step.num_decodes
+        num_generated_tokens = 0
         outputs = zip(itertools.count(), self._step.output_owners, output.tokens, output.logprobs)
         for index, sequence, token, logprob in outputs:
             if sequence.slot == NO_SLOT:
                 continue  # it has ended, or it was preempted and will draw the same token again
-            is_usual = index < num_decodes and token >= 0
-            if not is_usual and not self._is_next_token(sequence, index):
+            if (index >= num_decodes or token < 0) and not self._is_next_token(sequence, index):
                 continue
 
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)
-            self.num_generated_tokens += 1
+            num_generated_tokens += 1
             if sequence.has_details:
                 sequence.add_details(output, index)
 
@@ -50,6 +50,7 @@ class OutputProcessor:
                 report.token_ids.append(token)
                 report.logprobs.append(logprob)
                 sequence.num_reported_logprobs += 1
+        self.num_generated_tokens = num_generated_tokens
 
     def _is_next_token(self, sequence: Sequence, index: int) -> bool:
         """Returns whether an output is its sequence's next token, and deals with it if not.

@@ -156,5 +156,5 @@ class SlidingWindowManager(KVCacheManager):
         return max(0, position + 1 - window) // self._page_tokens
 
     def _chunk_pages(self, position: int, num_pages: int) -> int:
-        """Returns how many of a sequence's first pages reach past a step's rows from here, and one decode after."""
-        return min(num_pages, self._whole_pages(position + self._limits.step_tokens + 1))
+        """Returns how many of a sequence's first pages hold the rows that a step can have from here."""
+        return min(num_pages, self._whole_pages(position + self._limits.step_tokens))
