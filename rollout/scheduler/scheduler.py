@@ -14,7 +14,7 @@ from rollout.protocol.outputs import FinishReason, SampleDelta
 from rollout.protocol.step import DRAW, StepOutput, StepPlan
 from rollout.protocol.worker import Outputs, Request
 from rollout.scheduler.cache_coordinator import CacheCoordinator
-from rollout.scheduler.config import SchedulerConfig as SchedulerConfig
+from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
 from rollout.scheduler.sequence import NO_SLOT, Sequence

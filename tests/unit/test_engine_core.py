@@ -22,7 +22,8 @@ from rollout.protocol.executor import (
 from rollout.protocol.outputs import Completion, ModelInfo
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.protocol.step import StepOutput
-from rollout.scheduler.scheduler import Scheduler, SchedulerConfig
+from rollout.scheduler.config import SchedulerConfig
+from rollout.scheduler.scheduler import Scheduler
 from rollout.worker.core import EngineCore
 
 POLICIES = ["recompute", "keep", "wait", "abort"]
