@@ -20,21 +20,30 @@ from rollout.weights.lora import FACTORS, AdapterCopy
 from rollout.weights.validator import SyncValidator
 
 
+class _TransposedCopy(NamedTuple):
+    """A checked copy of rows that are a parameter's columns."""
+
+    weight: Weight
+    spec: ShardSpec
+    first_row: int  # of the whole tensor
+
+    def run(self, ops: Ops, part: Tensor, copy_stats: Tensor, scratch: Tensor) -> None:
+        """Casts and checks `part` into `scratch`, which is bytes, and transposes it from there."""
+        spec = self.spec
+        cast = scratch.view(self.weight.data.dtype)[: part.numel()].view(part.shape)
+        checked_copy(part, cast, spec.index(self.first_row), spec.width, lambda _: copy_stats)
+        ops.write_columns(self.weight, spec.parameter_row, self.first_row - spec.rows.start, cast)
+
+
+_Copy = PlannedCopy | _TransposedCopy | None
+
+
 class _Plan(NamedTuple):
     """How one piece gets from its bucket into a set of weights, whose addresses never change."""
 
-    copy: PlannedCopy | None
+    copy: _Copy
     part: Tensor  # what this rank keeps of the piece
     row_bytes: int  # of a whole row
-
-
-def _copy_transposed(
-    ops: Ops, weight: Weight, spec: ShardSpec, row_in_shard: int, first_index: int, part: Tensor, copy_stats: Tensor
-) -> None:
-    """Makes a checked copy of rows that are the parameter's columns."""
-    cast = torch.empty(part.shape, dtype=weight.data.dtype, device=ops.device)
-    checked_copy(part, cast, first_index, spec.width, lambda _: copy_stats)
-    ops.write_columns(weight, spec.parameter_row, row_in_shard, cast)
 
 
 def _not_staged(name: str) -> SyncError:
@@ -56,6 +65,7 @@ class Transaction:
         self.is_prepared = False  # after which nothing may be written
         self.bytes = 0  # of the whole rows that have come, whatever part of them this rank keeps
         self._ops = ops
+        self._scratch: Tensor | None = None
 
     def write_bucket(self, pieces: list[Piece], bucket: Bucket, size: int, sliced: bool) -> None:
         """Checks and stores the pieces in the first `size` bytes of a bucket.
@@ -126,7 +136,7 @@ class Transaction:
             return rows.start, values
         return slice_of(values, piece.first_row, spec.kept)
 
-    def _plan_copy(self, name: str, first_row: int, part: Tensor) -> PlannedCopy | None:
+    def _plan_copy(self, name: str, first_row: int, part: Tensor) -> _Copy:
         """Plans the copy of part of this rank's shard into its parameter. An empty part needs none."""
         if not part.numel():
             return None
@@ -134,13 +144,12 @@ class Transaction:
         weight = self._weight_set(name).weights.get(spec.parameter)
         if weight is None:
             raise _not_staged(name)
-        row_in_shard = first_row - spec.rows.start
-        first_index = spec.index(first_row)
         if spec.transposed:
-            return functools.partial(_copy_transposed, self._ops, weight, spec, row_in_shard, first_index)
-        return self._ops.plan_write(weight, spec.parameter_row + row_in_shard, part, first_index, spec.width)
+            return _TransposedCopy(weight, spec, first_row)
+        parameter_row = spec.parameter_row + first_row - spec.rows.start
+        return self._ops.plan_write(weight, parameter_row, part, spec.index(first_row), spec.width)
 
-    def _store(self, name: str, copy: PlannedCopy | None, part: Tensor) -> None:
+    def _store(self, name: str, copy: _Copy, part: Tensor) -> None:
         """Runs a planned copy, which also sums and checks the values."""
         if copy is None:
             return
@@ -149,7 +158,17 @@ class Transaction:
             raise _not_staged(name)
         if weight_set is self.target:
             self.has_written_target = True
-        copy(part, self.validator.copy_stats(name, self._ops.device))
+        copy_stats = self.validator.copy_stats(name, self._ops.device)
+        if isinstance(copy, _TransposedCopy):
+            copy.run(self._ops, part, copy_stats, self._scratch_for(part.numel() * copy.weight.data.itemsize))
+        else:
+            copy(part, copy_stats)
+
+    def _scratch_for(self, num_bytes: int) -> Tensor:
+        """Returns memory that the whole sync reuses, since on a CPU new pages cost far more than the copy does."""
+        if self._scratch is None or len(self._scratch) < num_bytes:
+            self._scratch = torch.empty(num_bytes, dtype=torch.uint8, device=self._ops.device)
+        return self._scratch[:num_bytes]
 
     def _weight_set(self, name: str) -> WeightSet:
         if self.adapter and name.endswith(FACTORS):

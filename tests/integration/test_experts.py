@@ -53,8 +53,11 @@ def test_every_mxfp4_code_under_every_scale_is_what_transformers_makes_of_it():
     blocks = torch.arange(256, dtype=torch.uint8).view(16, 16).repeat(255, 1, 1)
     scales = torch.arange(255, dtype=torch.uint8)[:, None].repeat(1, 16)
     (expected,) = convert_moe_packed_tensors(blocks[None], scales[None]).cpu()
-    assert torch.equal(dequantize_transposed(blocks, scales).view(torch.int16), expected.view(torch.int16))
-    assert dequantize_transposed(blocks[:1], torch.full((1, 16), 255, dtype=torch.uint8)).isnan().all()
+    values = torch.empty_like(expected)
+    dequantize_transposed(blocks, scales, values)
+    assert torch.equal(values.view(torch.int16), expected.view(torch.int16))
+    dequantize_transposed(blocks, torch.full_like(scales, 255), values)
+    assert values.isnan().all()
 
 
 def test_mxfp4_is_refused_if_it_is_incomplete(tmp_path):

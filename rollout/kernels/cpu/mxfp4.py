@@ -56,10 +56,9 @@ def _dequantize(codes: Ints, scales: Floats, num_rows: int, width: int, out: Sto
             store_bits(out + (row * width + i), left, bits)
 
 
-def dequantize_transposed(blocks: Tensor, scales: Tensor) -> Tensor:
-    """Returns [num_blocks * BLOCK_VALUES, width], from the bytes [width, num_blocks, 16] and [width, num_blocks]."""
+def dequantize_transposed(blocks: Tensor, scales: Tensor, out: Tensor) -> None:
+    """Fills `out` [num_blocks * BLOCK_VALUES, width] from the bytes [width, num_blocks, 16] and [width, num_blocks]."""
     width, num_blocks = scales.shape
+    assert out.shape == (num_blocks * BLOCK_VALUES, width) and out.dtype == torch.bfloat16 and out.is_contiguous()
     codes = blocks.view(torch.int32).flatten(1).T.contiguous()  # it is cheapest to transpose them while they are small
-    out = torch.empty(num_blocks * BLOCK_VALUES, width, dtype=torch.bfloat16)
     invoke(compiled(_dequantize, torch.bfloat16), codes, _SCALES[scales.T.int()].contiguous(), len(out), width, out)
-    return out

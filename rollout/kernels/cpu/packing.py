@@ -22,7 +22,7 @@ from torch import Tensor
 from rollout.kernels.checked_copy import KEY_MULTIPLIER, KEY_PERIOD_BITS, MIX_MULTIPLIER, WORD_MASK, PlannedCopy
 from rollout.kernels.cpu import simd
 from rollout.kernels.cpu.compiler import compiled, helper, inlined
-from rollout.kernels.cpu.graph import c_function, word
+from rollout.kernels.cpu.graph import c_function, invoke, word
 from rollout.kernels.cpu.simd import (
     I32,
     I64,
@@ -53,6 +53,7 @@ _FUSED_CASTS = {torch.float32, torch.bfloat16}
 _KEY_STEP = 2 * KEY_MULTIPLIER  # from one index's key to the next one's
 _MAGNITUDES = 0x7FFF7FFF  # of the two 16-bit values in a word
 _CACHE_LINE = 64
+_COLUMN_BLOCK_LINES = 8  # that a transposing copy writes to one panel before it goes on to the next
 _FOUR_WORDS = ir.VectorType(I32, 4)
 
 Vector: TypeAlias = Any
@@ -410,15 +411,38 @@ def copy_packed_rows(source: Weight, target: Weight, first_row: int, num_rows: i
         row += span * num_lanes
 
 
+def _pack_columns(
+    values: Stored, num_columns: int, num_rows: int, first_column: int, panels: Ints, num_lines: int
+) -> None:
+    """Stores the transpose of `values` [num_columns, num_rows] in `panels`, from their column `first_column` on.
+
+    A line holds one or two rows of `values` as they are, so no vector is transposed.
+    """
+    per_word = 4 // value_bytes(values)
+    stop_line = (first_column + num_columns + per_word - 1) // per_word
+    for first_line in range(first_column // per_word, stop_line, _COLUMN_BLOCK_LINES):
+        for panel_row in range(0, num_rows, PANEL):
+            for line in range(first_line, min(first_line + _COLUMN_BLOCK_LINES, stop_line)):
+                column = line * per_word - first_column
+                for row in range(panel_row, panel_row + PANEL, LANES):
+                    target = panels + (panel_row * num_lines + line * PANEL + row - panel_row)
+                    source = values + (column * num_rows + row)
+                    left = num_rows - row
+                    # Where the columns start or end within a word, its other half stays.
+                    words = load_bits(source, left) if column >= 0 else load_bits(target, LANES) & 0xFFFF
+                    if per_word == 2:
+                        has_second = column + 1 < num_columns
+                        second = load_bits(source + num_rows, left) if has_second else load_bits(target, LANES) >> 16
+                        words = words | (second << 16)
+                    _stream(target, words)
+    _fence()
+
+
 def pack_columns(weight: Weight, first_row: int, first_column: int, values: Tensor) -> None:
     """Stores the transpose of `values` [columns, rows] in a packed weight, unchecked. `first_row` starts a panel."""
-    per_word = 4 // values.itemsize
-    num_panels = _num_panels(values.shape[1])
-    all_panels = weight.data.view(_num_panels(weight.shape[0]), -1, PANEL, per_word)
-    panels = all_panels[first_row // PANEL :][:num_panels]  # [num_panels, lines, PANEL, per_word]
-    padded = torch.nn.functional.pad(values, (0, -values.shape[1] % PANEL))
-    columns = padded.view(len(values), num_panels, PANEL)
-    for start in range(per_word):
-        line, half = divmod(first_column + start, per_word)
-        part = columns[start::per_word]
-        panels[:, line : line + len(part), :, half] = part.transpose(0, 1)
+    num_columns, num_rows = values.shape
+    assert values.dtype == weight.data.dtype and weight.data.data_ptr() % 64 == 0
+    assert first_row + num_rows <= weight.shape[0] and first_column + num_columns <= weight.shape[1]
+    panels = weight.data.view(torch.int32).view(_num_panels(weight.shape[0]), -1, PANEL)[first_row // PANEL :]
+    kernel = compiled(_pack_columns, values.dtype)
+    invoke(kernel, values.contiguous(), num_columns, num_rows, first_column, panels, panels.shape[1])

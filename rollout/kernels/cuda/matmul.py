@@ -3,6 +3,8 @@
 With one tiling, an output is summed in one fixed order, wherever its row lies.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +13,7 @@ from rollout.kernels.cuda.matmul_tilings import Tiling
 from rollout.kernels.cuda.rowwise import _gated
 from rollout.kernels.specs import PLAIN_EXPERTS, ExpertSpec, LowRank, Weight
 
+_VECTOR = tl.constexpr(8)  # the 16-bit values in one load
 _RANK_STEP = tl.constexpr(16)  # the least depth of a product
 
 
@@ -51,7 +54,6 @@ def linear(
     x_group_stride: tl.tensor,
     out_group_stride: tl.tensor,
     low_rank: tl.tensor,
-    low_rank_stride: tl.tensor,
     lora_up: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
@@ -63,6 +65,7 @@ def linear(
     NUM_GROUPS: tl.constexpr,
     GROUPS_BLOCK: tl.constexpr,
     EVEN_DEPTH: tl.constexpr,  # whether DEPTH divides `in_features`
+    ALIGNED: tl.constexpr,  # whether _VECTOR divides both strides and both numbers of features
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -84,6 +87,11 @@ def linear(
 
     The grid is (tiles, matrices that have no offsets).
     """
+    if ALIGNED:  # Triton notices only multiples of 16, and would read a rank's 360 columns one value at a time
+        x_stride = x_stride // _VECTOR * _VECTOR
+        out_stride = out_stride // _VECTOR * _VECTOR
+        in_features = in_features // _VECTOR * _VECTOR
+        out_features = out_features // _VECTOR * _VECTOR
     MATRICES: tl.constexpr = 2 if GATED else 1
     OUT_COLUMNS: tl.constexpr = COLUMNS // MATRICES
     num_column_tiles = tl.cdiv(out_features, OUT_COLUMNS)
@@ -129,7 +137,7 @@ def linear(
     if LORA_RANK > 0:
         for first_rank in range(0, LORA_RANK, _RANK_STEP):
             ranks = first_rank + tl.arange(0, _RANK_STEP)
-            low_rank_pointers = low_rank + row * low_rank_stride + ranks[None, :]
+            low_rank_pointers = low_rank + row * LORA_RANK + ranks[None, :]
             up_pointers = lora_up + ((column * NUM_GROUPS + group) * MATRICES + matrix) * LORA_RANK + ranks[:, None]
             values = tl.load(low_rank_pointers, mask=(row < num_rows) & (ranks < LORA_RANK)[None, :], other=0.0)
             factor = tl.load(up_pointers, mask=(column < out_features) & (ranks < LORA_RANK)[:, None], other=0.0)
@@ -178,7 +186,8 @@ def multiply(
     row_tiles = min(num_rows, triton.cdiv(num_rows, tiling.rows) + num_experts - 1)
     column_tiles = triton.cdiv(2 * out_features if gated else out_features, tiling.columns)
     activation, is_interleaved = spec
-    lora = (update.values, update.values.stride(0), update.up.data) if update else (None, 0, None)
+    lora = (update.values, update.up.data) if update else (None, None)
+    assert not update or update.values.is_contiguous()
     linear[(row_tiles * column_tiles, num_heads)](
         x,
         x.stride(0),
@@ -204,6 +213,7 @@ def multiply(
         NUM_GROUPS=num_experts,
         GROUPS_BLOCK=triton.next_power_of_2(num_experts),
         EVEN_DEPTH=in_features % tiling.depth == 0,
+        ALIGNED=math.gcd(x.stride(0), out.stride(0), in_features, out_features) % _VECTOR.value == 0,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         DEPTH=tiling.depth,

@@ -16,21 +16,39 @@ class _StoredBytes(StoredTensor):
         return torch.uint8
 
 
+class _Dequantizer:
+    """Owns the values of the expert that was read last, which the next one overwrites. One thread at a time runs it."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.bfloat16)  # reused, since new pages cost more than dequantising
+        self._held: tuple[str, int] | None = None
+
+    def values(self, blocks: StoredTensor, scales: StoredTensor, expert: int) -> Tensor:
+        """Returns one expert's matrix, which is [in_features, out_features]."""
+        _, out_features, num_blocks = scales.shape
+        values = self._memory.resize_(num_blocks * BLOCK_VALUES, out_features)
+        if self._held != (blocks.name, expert):
+            rows = range(expert, expert + 1)
+            dequantize_transposed(_StoredBytes(*blocks).load(rows)[0], _StoredBytes(*scales).load(rows)[0], values)
+            self._held = (blocks.name, expert)
+        return values
+
+
 def with_mxfp4_dequantized(tensors: list[StoredTensor]) -> list[FileTensor]:
     """Replaces the blocks and the scales of each MXFP4 tensor by its experts, under the names of the schema's parts.
 
-    An expert is dequantised when it is read, and only the last one is kept.
+    An expert is dequantised when it is read, and its values are valid until the next one is.
     """
     by_name = {stored.name: stored for stored in tensors}
     packed = [name.removesuffix("_blocks") for name in by_name if name.endswith("_proj_blocks")]
-    dequantized = functools.lru_cache(1)(_dequantized)
+    dequantizer = _Dequantizer()
     experts = []
     for name in packed:
         blocks = by_name[f"{name}_blocks"]  # [experts, out_features, num_blocks, 16]
         scales = _checked_scales(blocks, by_name.get(f"{name}_scales"))  # [experts, out_features, num_blocks]
         num_experts, out_features, num_blocks = scales.shape
         for expert in range(num_experts):
-            values = functools.partial(dequantized, blocks, scales, expert)
+            values = functools.partial(dequantizer.values, blocks, scales, expert)
             shape = (num_blocks * BLOCK_VALUES, out_features)
             experts.append(DerivedTensor(f"{name}[{expert}]", shape, "bfloat16", values))
     replaced = {f"{name}_{kind}" for name in packed for kind in ("blocks", "scales")}
@@ -47,8 +65,3 @@ def _checked_scales(blocks: StoredTensor, scales: StoredTensor | None) -> Stored
             f"and its scales are {scales.dtype} {list(scales.shape)}"
         )
     return scales
-
-
-def _dequantized(blocks: StoredTensor, scales: StoredTensor, expert: int) -> Tensor:
-    rows = range(expert, expert + 1)
-    return dequantize_transposed(_StoredBytes(*blocks).load(rows)[0], _StoredBytes(*scales).load(rows)[0])
