@@ -51,7 +51,7 @@ MODELS = {  # the family, its departures from transformers' defaults, and the ra
     "qwen2.5-7b": ("qwen2", QWEN2_7B, 1),
     "smollm2-135m": ("llama", SMOL | {"vocab_size": 49152}, 1),
     "qwen1.5-moe": ("qwen2_moe", {}, 2),
-    "qwen3.5-9b": ("qwen3_5_text", {}, 1),
+    "qwen3.5-9b": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, 1),
     "phi3": ("phi3", {"partial_rotary_factor": 0.75}, 1),
     "gemma-4-e4b": ("gemma4_text", GEMMA4_E4B, 1),
     "gemma-4-31b": ("gemma4_text", GEMMA4_31B, 1),
