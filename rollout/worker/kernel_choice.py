@@ -11,7 +11,7 @@ from rollout.kernels.backends import ops_for
 from rollout.kernels.build_tools import BUILD_TOOLS_REMEDY, missing_build_tools
 from rollout.kernels.ops import Ops
 from rollout.kernels.reference import ReferenceOps
-from rollout.kernels.self_check import first_wrong_kernel
+from rollout.kernels.self_check import DecoderOptions, first_wrong_kernel
 from rollout.kernels.specs import PLAIN_EXPERTS, AttentionSpec
 from rollout.models.config import ModelConfig
 from rollout.models.sharding import Shard
@@ -82,16 +82,36 @@ def _specs_to_check(config: ModelConfig, shard: Shard) -> list[AttentionSpec]:
     return list(dict.fromkeys(specs))
 
 
+def _decoder_options(config: ModelConfig) -> DecoderOptions:
+    if not config.is_native:
+        return DecoderOptions()
+    rotary_dims = {
+        layer.attention.head_dim: config.ropes[layer.rope_index].rotary_dim
+        for layer in config.layers
+        if layer.attention and not layer.mla
+    }
+    return DecoderOptions(
+        activation=config.activation,
+        has_output_norms=any(layer.norms.after_mlp for layer in config.layers),
+        has_layer_scalars=config.has_layer_scalars,
+        caps_logits=bool(config.logit_softcap),
+        rotary_dims=rotary_dims,
+    )
+
+
 def check_kernels(ops: Ops, config: ModelConfig, shard: Shard) -> None:
     """Runs each kernel against its reference, and raises a StartupError if one cannot be built or is wrong."""
     specs = _specs_to_check(config, shard)
     routing = config.moe.routing if config.moe else None
     experts = config.moe.experts if config.moe else PLAIN_EXPERTS
     delta_nets = [shard.delta_net(spec) for spec in config.delta_net_specs]
+    decoder = _decoder_options(config)
     try:
         # Triton launches on the current GPU, wherever its operands are.
         with torch.cuda.device(ops.device) if ops.is_cuda else contextlib.nullcontext():
-            name = first_wrong_kernel(ops, specs, config.hidden_size, config.vocab_size, routing, experts, delta_nets)
+            name = first_wrong_kernel(
+                ops, specs, config.hidden_size, config.vocab_size, routing, experts, delta_nets, decoder
+            )
     except Exception as error:
         builds_launcher = ops.is_cuda and not isinstance(ops, ReferenceOps)
         missing = missing_build_tools() if builds_launcher else None

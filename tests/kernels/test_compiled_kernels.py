@@ -10,10 +10,13 @@ from support import ROOT
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow, pytest.mark.timeout(900)]
 
-MOST_LAUNCHES = {  # of one layer, in a decode step of 256 rows and in any step
+MOST_LAUNCHES = {  # of one layer or pattern of layers, in a decode step of 256 rows and in any step
     "qwen3-8b": (11, 11),
     "qwen3-30b-a3b": (15, 15),
     "deepseek-v3": (27, 31),
+    "gpt-oss-120b": (15, 15),
+    "qwen3.5-9b": (24, 24),
+    "gemma-4-e4b": (60, 60),
 }
 
 FAULTY_KERNELS = """

@@ -14,7 +14,7 @@ from support.kernel_helpers import CPU, agree, blank, buffer, ints, linear, new_
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import reference_copy
-from rollout.kernels.reference import ReferenceOps
+from rollout.kernels.reference import PlainLayout, ReferenceOps
 from rollout.kernels.self_check import DecoderOptions, first_wrong_kernel
 from rollout.kernels.specs import (
     GELU_TANH,
@@ -225,7 +225,10 @@ def test_attention_splits_long_contexts(tuned, window):
     page_table = [[*range(18), *range(18 + 9 * slot, 27 + 9 * slot)] for slot in range(2)]
     steps = [span(0, 0, 850) + span(1, 576, 600), [(0, 850), (1, 600)], [(0, 851)]]
     spec = AttentionSpec(1, 1, 16, sliding_window=window)
-    agree(lambda ops: attend(ops, spec, page_table, steps), tuned(deterministic=False))
+    ops = tuned(deterministic=False)
+    if isinstance(ops, PlainLayout):  # the interpreter would take seconds to store so many rows
+        ops.rotate_and_store = ReferenceOps(ops.device, torch.float32, torch.float32).rotate_and_store
+    agree(lambda ops: attend(ops, spec, page_table, steps), ops)
 
 
 @each_dtype

@@ -56,9 +56,10 @@ MODELS = {  # the family, its departures from transformers' defaults, and the ra
     "gemma-4-e4b": ("gemma4_text", GEMMA4_E4B, 1),
     "gemma-4-31b": ("gemma4_text", GEMMA4_31B, 1),
     "gemma-2": ("gemma2", {}, 1),
-    "glm4": ("glm4_moe", {"head_dim": 128, "use_qk_norm": True}, 1),
+    "glm4": ("glm4_moe", {"head_dim": 128, "use_qk_norm": True, "first_k_dense_replace": 2}, 1),
     "gpt-oss-120b": ("gpt_oss", {}, 1),
 }
+ONLY_FOR_H100 = ("gemma-4-31b", "gemma-2", "glm4")  # to save time: their tiles are those of other models
 OTHER_OPTIONS = [  # what is compiled beside each model's defaults
     ("qwen3-8b", {"deterministic": True}),
     ("qwen3-30b-a3b", {"deterministic": True}),
@@ -345,11 +346,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capability", type=int, choices=GPUS)
     parser.add_argument("--only", default="", help="a pattern for the names (module.kernel) to compile")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS)
     parser.add_argument("--json", action="store_true", help="print JSON, and leave the verdict to its reader")
     arguments = parser.parse_args()
     compile_without_a_gpu(arguments.capability, arguments.only)
-    found, launches_per_layer = compile_models(arguments.capability, arguments.models)
+    models = arguments.models or [name for name in MODELS if arguments.capability == 90 or name not in ONLY_FOR_H100]
+    found, launches_per_layer = compile_models(arguments.capability, models)
     if arguments.json:
         print(json.dumps({"binaries": found, "launches": launches_per_layer, "kernels": sorted(launchable_kernels())}))
         return
