@@ -90,7 +90,7 @@ def jobs(rehearse, logs, num_gpus):
         script("constants", 60, "gpu_constants.py", logs / "constants.json"),
         bench("8B", "sync", 60),
         script("attention sweep", 120, "sweep_attention.py"),
-        script("MoE sweep", 120, "sweep_moe.py", "--seconds", "60"),
+        script("MoE sweep", 120, "sweep_moe.py"),
         bench("30B-A3B", "default", 150, "2k/256", "1k/1k", name="MoE"),
         *tensor_parallel("8B", 2, 100),
         # FlashInfer builds its kernels with nvcc at first use, which takes minutes.

@@ -8,15 +8,17 @@ import argparse
 import functools
 import json
 import math
+import multiprocessing
 import os
 import sys
-import time
 
 if "--rehearse" in sys.argv:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 import torch
+from graph_timing import graph_seconds
 from torch.nn import functional
+from triton.runtime.errors import OutOfResources
 
 from rollout.kernels.batch import RowCount
 from rollout.kernels.cuda import matmul
@@ -31,7 +33,7 @@ SHAPES = {  # one rank's experts, experts for each token, hidden size and expert
     "Mixtral-8x7B-tp2": (8, 2, 4096, 7168),
 }
 REHEARSAL_SHAPE = (2, 1, 64, 32)
-ALTERNATIVES = [  # in the order in which they are tried, since compiling takes most of the time
+ALTERNATIVES = [
     Tiling(16, 128, 128, num_warps=4, num_stages=3),
     Tiling(64, 256, 64, num_warps=8, num_stages=4),
     Tiling(128, 256, 64, num_warps=8, num_stages=3),
@@ -47,7 +49,6 @@ ALTERNATIVES = [  # in the order in which they are tried, since compiling takes 
 ]
 MIN_GROUPED_MM_LOAD = 48  # it needs a gathered input, so it is a candidate only for prefills
 TOLERANCE = 0.02  # of the largest output
-REPEATS = 10
 
 
 class Case:
@@ -93,31 +94,36 @@ class Case:
         """Returns the time that `run` takes, or infinity if its result is wrong."""
         self._activated.fill_(math.nan)
         self._out.fill_(math.nan)
-        start = time.perf_counter()
         error = (run() - self._expected).abs().max()
         if not error <= TOLERANCE * self._expected.abs().max():
             return math.inf
-        if not self._out.is_cuda:
-            return 1e6 * (time.perf_counter() - start)
-        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        run()  # keeps the GPU busy while the first timed launch is queued
-        began.record()
-        for _ in range(REPEATS):
-            run()
-        ended.record()
-        ended.synchronize()
-        return 1e3 * began.elapsed_time(ended) / REPEATS
+        return 1e6 * graph_seconds(run, self._out.device, num_calls=2)
 
 
-def sweep(cases, current, alternatives, deadline):
-    """Returns each load's times by tiling. The table's own tilings are timed whatever the deadline."""
+def random_experts(shape, device, dtype):
+    num_experts, _, hidden_size, width = shape
+    gate_up = torch.randn(num_experts, 2 * width, hidden_size, device=device, dtype=dtype).mul_(hidden_size**-0.5)
+    down = torch.randn(num_experts, hidden_size, width, device=device, dtype=dtype).mul_(width**-0.5)
+    return gate_up, down
+
+
+def compile_tiling(shape, tiling):
+    """Fills Triton's cache on disk. Compiling takes far longer than timing, so each core does some."""
+    num_experts, top_k, hidden_size, width = shape
+    small_shape = (num_experts, top_k, 256 + hidden_size % 256, 256 + width % 256)  # it needs the same binaries
+    try:
+        Case(*random_experts(small_shape, "cuda", torch.bfloat16), top_k, load=1).run_triton(tiling)
+    except OutOfResources:
+        return False
+    return True
+
+
+def sweep(cases, current, tilings):
+    """Returns each load's times by tiling."""
     times = {load: {} for load in cases}
-    for tiling in dict.fromkeys([*current.values(), *alternatives]):
-        if tiling not in current.values() and time.monotonic() > deadline:
-            print(f"No time was left for {tiling}")
-            continue
-        for load, case in cases.items():
-            if tiling == current[load] or load / 4 <= tiling.rows <= max(32, 4 * load):
+    for load, case in cases.items():
+        for tiling in dict.fromkeys([current[load], *tilings]):
+            if tiling == current[load] or min(load / 4, 128) <= tiling.rows <= max(64, 4 * load):
                 times[load][tiling] = case.microseconds(functools.partial(case.run_triton, tiling))
     return times
 
@@ -138,28 +144,26 @@ def report(times, current, grouped_mm_times, is_rehearsal):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="30B-A3B")
-    parser.add_argument("--seconds", type=float, default=60, help="after this long, no further setting is compiled")
     parser.add_argument("--rehearse", action="store_true", help="run a tiny shape under Triton's interpreter")
     arguments = parser.parse_args()
-    deadline = time.monotonic() + arguments.seconds
     if arguments.rehearse:
         device, dtype, shared_bytes = "cpu", torch.float16, math.inf
         shape, loads, alternatives = REHEARSAL_SHAPE, list(EXPERT_TILINGS)[:3], ALTERNATIVES[:2]
-    elif torch.cuda.is_available():
-        device, dtype = "cuda", torch.bfloat16
-        shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
-        shape, loads = SHAPES[arguments.shape], list(EXPERT_TILINGS)
-        alternatives = [tiling for tiling in ALTERNATIVES if tiling.shared_bytes < shared_bytes]
     else:
-        parser.error("there is no GPU. --rehearse runs without one")
+        device, dtype = "cuda", torch.bfloat16
+        shape, loads = SHAPES[arguments.shape], list(EXPERT_TILINGS)
+        tilings = [*EXPERT_TILINGS.values(), *ALTERNATIVES]
+        with multiprocessing.get_context("fork").Pool() as pool:  # before this process touches CUDA
+            fits = pool.map(functools.partial(compile_tiling, shape), tilings, chunksize=1)
+        alternatives = [tiling for tiling, fit in zip(tilings, fits, strict=True) if fit]
+        shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
 
     torch.manual_seed(0)
-    num_experts, top_k, hidden_size, width = shape
-    gate_up = torch.randn(num_experts, 2 * width, hidden_size, device=device, dtype=dtype).mul_(hidden_size**-0.5)
-    down = torch.randn(num_experts, hidden_size, width, device=device, dtype=dtype).mul_(width**-0.5)
+    _, top_k, _, _ = shape
+    gate_up, down = random_experts(shape, device, dtype)
     cases = {load: Case(gate_up, down, top_k, load) for load in loads}
     current = {load: expert_tiling(load, dtype, False, shared_bytes) for load in loads}
-    times = sweep(cases, current, alternatives, deadline)
+    times = sweep(cases, current, alternatives)
     grouped_mm_times = {
         load: case.microseconds(case.run_grouped_mm) for load, case in cases.items() if load >= MIN_GROUPED_MM_LOAD
     }

@@ -13,19 +13,23 @@ from rollout.kernels.cuda.cache import tolerant_cache
 _KEY_MULTIPLIER = tl.constexpr(KEY_MULTIPLIER)
 _MIX_MULTIPLIER = tl.constexpr(MIX_MULTIPLIER)
 _KEY_PERIOD_BITS = tl.constexpr(KEY_PERIOD_BITS)
-_ROWS = 32  # of the block that one program copies
-_COLUMNS = 1024
+_ROWS = 16  # of the block that one program copies
+_COLUMNS = 512
 
 
 @triton.jit
-def _checksum_terms(bits: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Returns each value's term of the checksum that `kernels.checked_copy` defines."""
+def _checksum(bits: tl.tensor, first_indices: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Returns a block's part of the checksum that `kernels.checked_copy` defines, given each row's first index."""
+    # A GPU has no 64-bit arithmetic of its own, so each index is split into a period and a place in it.
     mix_multiplier = tl.full((), _MIX_MULTIPLIER, tl.uint32)
-    keys = (2 * index.to(tl.uint32) + 1) * tl.full((), _KEY_MULTIPLIER, tl.uint32)
-    salts = (index >> _KEY_PERIOD_BITS).to(tl.uint32) * mix_multiplier
+    first_periods = (first_indices >> _KEY_PERIOD_BITS).to(tl.uint32)
+    places = (first_indices & (2**_KEY_PERIOD_BITS - 1)).to(tl.uint32) + columns.to(tl.uint32)
+    keys = (2 * places + 1) * tl.full((), _KEY_MULTIPLIER, tl.uint32)
+    salts = (first_periods + (places >> _KEY_PERIOD_BITS)) * mix_multiplier
     mixed = bits ^ keys ^ salts
     mixed = (mixed ^ (mixed >> 16)) * mix_multiplier
-    return (mixed ^ (mixed >> 15)).to(tl.uint64) * keys.to(tl.uint64)
+    mixed = tl.where(inside, mixed ^ (mixed >> 15), 0)
+    return tl.sum(mixed.to(tl.uint64) * keys.to(tl.uint64))
 
 
 @triton.jit(do_not_specialize=["num_rows", "first_index", "index_stride"])
@@ -48,27 +52,26 @@ def checked_copy(
     """
     # The grid has one axis, because CUDA's other two end at 65,535, which a long vector passes.
     column_blocks = tl.cdiv(width, COLUMNS)
-    first_row = tl.program_id(0) // column_blocks * ROWS
-    columns = tl.program_id(0) % column_blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    sums = tl.zeros((4, COLUMNS), tl.uint64)
-    flags = tl.zeros((4, COLUMNS), tl.int32)  # 1 for not finite, 2 for rounded
-    for start in range(0, ROWS, 4):
-        row = (first_row + start + tl.arange(0, 4)[:, None]).to(tl.int64)
-        inside = (row < num_rows) & (columns < width)
-        values = tl.load(source + row * stride + columns, mask=inside, other=0.0)
+    first_column = tl.program_id(0) % column_blocks * COLUMNS
+    row = (tl.program_id(0) // column_blocks * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < num_rows) & (columns < width - first_column)  # [ROWS, COLUMNS]
+    values = tl.load(source + row * stride + first_column + columns, mask=inside, other=0.0)
+    stored = values
+    if values.dtype != target.dtype.element_ty:
         stored = values.to(tl.float32).to(target.dtype.element_ty)
-        tl.store(target + row * width + columns, stored, mask=inside)
-        if target.dtype.element_ty == tl.float32:
-            bits = stored.to(tl.uint32, bitcast=True)
-        else:
-            bits = stored.to(tl.uint16, bitcast=True).to(tl.uint32)
-        sums += tl.where(inside, _checksum_terms(bits, first_index + row * index_stride + columns), 0)
-        widened = stored.to(tl.float32)
-        flags |= tl.where(tl.abs(widened) < float("inf"), 0, 1) | tl.where(widened == values, 0, 2)
-    tl.atomic_add(copy_stats, tl.sum(sums).to(tl.int64, bitcast=True), sem="relaxed")
-    if tl.max(flags) > 0:
-        tl.atomic_add(copy_stats + 1, tl.max(flags & 1).to(tl.int64), sem="relaxed")
-        tl.atomic_add(copy_stats + 2, tl.max(flags & 2).to(tl.int64), sem="relaxed")
+        if tl.max((stored.to(tl.float32) != values).to(tl.int32)):
+            tl.atomic_add(copy_stats + 2, 1, sem="relaxed")
+    tl.store(target + row * width + first_column + columns, stored, mask=inside)
+
+    if stored.dtype == tl.float32:
+        bits = stored.to(tl.uint32, bitcast=True)
+    else:
+        bits = stored.to(tl.uint16, bitcast=True).to(tl.uint32)
+    checksum = _checksum(bits, first_index + row * index_stride + first_column, columns, inside)
+    tl.atomic_add(copy_stats, checksum.to(tl.int64, bitcast=True), sem="relaxed")
+    if tl.sum(stored.to(tl.float32) * 0) != 0:  # only a finite value times 0 is 0
+        tl.atomic_add(copy_stats + 1, 1, sem="relaxed")
 
 
 class TritonCopy:
