@@ -27,6 +27,10 @@ def _gemma4(config: Any) -> Fields:
     return {"placeholders": Placeholders(*(-1 if token is None else token for token in ids))}
 
 
+def _kimi_k25(config: Any) -> Fields:
+    return {"placeholders": Placeholders(config.image_token_id, config.video_token_id, token=0)}
+
+
 WRAPPERS = {
     "deepseek_vl": Wrapper(),
     "gemma3": Wrapper(_gemma3),
@@ -38,7 +42,7 @@ WRAPPERS = {
     "idefics3": Wrapper(),
     "internvl": Wrapper(),
     "janus": Wrapper(),
-    "kimi_k25": Wrapper(since="5.13"),
+    "kimi_k25": Wrapper(_kimi_k25, since="5.13"),
     "lighton_ocr": Wrapper(),
     "llava": Wrapper(),
     "llava_next": Wrapper(),
