@@ -56,6 +56,20 @@ MODELS = {
         "num_attention_heads": 12,
         "num_key_value_heads": 4,
     },
+    "Granite-4-H": {  # a Mamba-2 hybrid, which also does; its layers have the sizes of Granite 4.0 H 350M's
+        "model_type": "granitemoehybrid",
+        "vocab_size": 49152,
+        "hidden_size": 768,
+        "shared_intermediate_size": 2048,
+        "num_local_experts": 0,
+        "num_hidden_layers": 8,
+        "layer_types": ["mamba"] * 5 + ["attention"] + ["mamba"] * 2,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "mamba_n_heads": 48,
+        "mamba_d_head": 32,
+        "mamba_d_state": 128,
+    },
 }
 
 

@@ -1,12 +1,15 @@
 """Models that run through transformers' code on samples' own caches, against their plain forward pass."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from support import VOCAB, assert_serves, saved
+from support import VOCAB, assert_serves, gaps, saved, true_distributions
 from support.adapters import adapted
 from support.general_models import MODELS, build, chosen_experts
+from transformers import AutoModelForCausalLM
 
 from rollout import Engine, SamplingParams, StartupError
 from rollout.models.hf_backend.trace import Batching
@@ -68,11 +71,10 @@ def check_syncs(engine, family, **changes):
     assert_serves(engine, trainer, BRIEF, [TEXT[:45]])
 
 
-@pytest.mark.parametrize(
-    ("family", "device"),
-    [pytest.param(family, "cpu", marks=[] if family == "nemotron_h" else [pytest.mark.slow]) for family in MODELS]
-    + [pytest.param("nemotron_h", "cuda", marks=pytest.mark.cuda)],
-)
+EACH_FAMILY = [pytest.param(family, marks=[] if family == "nemotron_h" else [pytest.mark.slow]) for family in MODELS]
+
+
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_model_matches_on_every_path(family, device, tmp_path):
     model = build(family)
     with Engine(saved(model, tmp_path), device=device, **SMALL_CACHE) as engine:
@@ -81,6 +83,19 @@ def test_each_model_matches_on_every_path(family, device, tmp_path):
         check_prompt_logprobs(engine, model)
         check_preemption(engine, model)
         check_syncs(engine, family)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", EACH_FAMILY)
+def test_bfloat16_is_as_close_as_in_transformers(family, tmp_path):
+    folder = saved(build(family).bfloat16(), tmp_path)
+    with Engine(folder, device="cuda", **SMALL_CACHE) as engine:
+        samples = engine.generate([TEXT[:1], TEXT[:45], TEXT[50:87]], replace(BRIEF, max_tokens=8))
+    load = partial(AutoModelForCausalLM.from_pretrained, folder, experts_implementation="eager")
+    exact, rounded = load(dtype=torch.float32), load(dtype=torch.bfloat16)
+    ours = torch.cat([gaps(exact, sample) for sample in samples])
+    theirs = torch.cat([true_distributions(exact, sample) - true_distributions(rounded, sample) for sample in samples])
+    assert ours.median() < 3 * theirs.abs().median()  # not the mean, since rounding may tip a choice of experts
 
 
 @pytest.mark.slow

@@ -12,6 +12,8 @@ from transformers.pytorch_utils import Conv1D
 from rollout.sync.checkpoint.skeleton import build_language_model
 
 _MARKER_SHAPE = (2, 3)  # of the small tensors that stand for experts' weights in `experts_on_disk`
+# Mamba-2's scan gives the same results with any size of chunk, and pads even the shortest run to a whole one.
+_MAX_SCAN_CHUNK = 32
 _EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -70,6 +72,9 @@ def build_meta_model(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     )
     if hasattr(model.config, "rescale_every"):
         model.config.rescale_every = 0  # as in training; otherwise RWKV divides its weights in place
+    for module in model.modules():
+        if hasattr(module, "A_log") and hasattr(module, "chunk_size"):
+            module.chunk_size = min(module.chunk_size, _MAX_SCAN_CHUNK)
     return model
 
 
