@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from support import PROMPTS, TRITON_DEVICE, VOCAB, assert_serves, bits, gaps, saved
+from support import PROMPTS, TRITON_DEVICE, VOCAB, assert_serves, bits, gaps, saved, true_distributions
 from support.adapters import adapted
 from support.families import FAMILIES, NATIVE, OTHERS, build, model_type_of, skip_if_lacking, true_routes
 from support.one_rank import generate_here
@@ -130,6 +130,35 @@ def test_each_native_family_has_the_same_bits_in_any_batch_on_a_gpu(family, tmp_
     with start(family, tmp_path, device="cuda", deterministic=True, kv_cache_tokens=KV_CACHE_TOKENS) as engine:
         check_preemption(engine, build(family), same_bits=True)
         check_second_turn(engine, build(family), same_bits=True)
+
+
+REAL_HEADS = {  # as in the published models, since a GPU's tiles depend on them
+    "gemma2": {"head_dim": 256, "query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0},
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8, "num_key_value_heads": 1},
+    "gemma4_moe": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8, "num_key_value_heads": 4},
+    "glm4_moe": {"head_dim": 128, "num_attention_heads": 24},
+    "glm4_moe_lite": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 192, "v_head_dim": 256}
+    | {"num_attention_heads": 20, "num_key_value_heads": 20},
+    "gpt_oss": {"head_dim": 64, "num_attention_heads": 16, "intermediate_size": 360, "sliding_window": 128},
+}
+
+
+@slow
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", REAL_HEADS)
+def test_real_heads_in_bfloat16_are_as_close_to_float32_as_those_of_transformers(family, tmp_path):
+    exact = build(family, **REAL_HEADS[family])
+    for parameter in exact.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    settings = {"dtype": torch.bfloat16, "attn_implementation": "eager", "experts_implementation": "eager"}
+    narrow = AutoModelForCausalLM.from_pretrained(saved(exact, tmp_path / "exact"), **settings)
+    with Engine(saved(narrow, tmp_path / "narrow"), device="cuda", kv_cache_tokens=8192) as engine:
+        samples = engine.generate([*PROMPTS, TEXT[:300]], replace(BRIEF, n=4, max_tokens=48, temperature=1))
+    ours = torch.cat([gaps(exact, sample) for sample in samples])
+    for sample in samples:
+        sample.logprobs = true_distributions(narrow, sample)[range(48), sample.token_ids].tolist()
+    theirs = torch.cat([gaps(exact, sample) for sample in samples])
+    assert ours.quantile(0.8) <= 1.2 * theirs.quantile(0.8)  # the largest gaps come from a router's near ties
 
 
 @slow
