@@ -10,6 +10,7 @@ from typing import Any
 
 from rollout.frontend.chat_template import needs_special_tokens, render_chat, use_processors_template
 from rollout.frontend.detokenizer import Detokenizer
+from rollout.frontend.response_formats import ResponseFormat, response_format
 from rollout.frontend.stop_strings import may_complete
 from rollout.frontend.vocabulary import TokenTable, Vocabulary
 from rollout.protocol.errors import InvalidRequest
@@ -44,6 +45,7 @@ class Tokenizer:
         # This also makes the first `encode`, which may change the tokenizer's settings and is unsafe beside a decode.
         self.vocabulary = Vocabulary(self._tokenizer)
         self.may_stop = functools.lru_cache(_REMEMBERED_STOP_LISTS)(self._may_stop)
+        self.added_tokens = {str(token): id for id, token in self._tokenizer.added_tokens_decoder.items()}
         self.eos_id: int | None = self._tokenizer.eos_token_id
         self._pad_id: int | None = self._tokenizer.pad_token_id
         self.max_model_len = sys.maxsize
@@ -74,6 +76,10 @@ class Tokenizer:
         if reserved := variables.keys() & self._reserved:
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
         return self._ids(render_chat(self._tokenizer, messages, tools=tools, **variables), add_special_tokens)
+
+    def response_format(self, tools: list[Any] | None = None) -> ResponseFormat:
+        """Returns how the model marks its reasoning, and its calls of these tools."""
+        return response_format(self._tokenizer, tools)
 
     def detokenizer(self, prompt_ids: list[int], params: SamplingParams, eos_ids: set[int]) -> Detokenizer:
         """Returns a detokenizer for one sample of this prompt."""

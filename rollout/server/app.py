@@ -11,7 +11,8 @@ from rollout.protocol.codec import MAX_BODY_BYTES, RETRY_SECONDS
 from rollout.protocol.errors import Failure, RolloutError
 from rollout.server import native
 from rollout.server.auth import KEYS, ApiKeys
-from rollout.server.compat import openai
+from rollout.server.compat.openai import errors as openai_errors
+from rollout.server.compat.openai import routes as openai_routes
 from rollout.server.compat.sglang import control
 from rollout.server.compat.sglang.generate import GENERATE_ROUTE
 from rollout.server.compat.sglang.generate_body import Sampling
@@ -41,7 +42,7 @@ async def _openapi(_: web.Request) -> web.Response:
 
 DIALECTS = {
     "native": native.ROUTES,
-    "openai": openai.ROUTES,
+    "openai": openai_routes.ROUTES,
     "sglang": [*control.ROUTES, GENERATE_ROUTE],
     "monitoring": [*MONITORING_ROUTES, Route("GET", "/openapi.json", _openapi, "api")],
 }
@@ -114,7 +115,7 @@ def _refusal(request: web.Request, failure: Failure, status: int) -> web.Respons
         half = _LONGEST_MESSAGE // 2
         failure.message = f"{message[:half]} ... {message[-half:]}"
     if request.path.startswith("/v1/"):
-        return openai.refusal(failure, status)
+        return openai_errors.refusal(failure, status)
     if request.path in control.CONTROL_PATHS:
         return control.refusal(failure, status)
     return native.refusal(request, failure, status)  # SGLang's clients find `error.message` in this too

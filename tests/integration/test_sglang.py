@@ -32,7 +32,7 @@ from support.sglang_trainer import Trainer, buckets
 from transformers import AutoTokenizer
 
 from rollout import SamplingParams
-from rollout.server.compat import openai
+from rollout.server.compat.openai.completions import CompletionBody
 from rollout.server.compat.sglang import control
 from rollout.server.compat.sglang.generate_body import GenerateBody, Sampling
 from trainer_bridge import RolloutClient
@@ -186,7 +186,7 @@ def fields_of(kind):
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(fields_of(GenerateBody), fields_of(Sampling), fields_of(openai.CompletionBody))
+@given(fields_of(GenerateBody), fields_of(Sampling), fields_of(CompletionBody))
 def test_no_body_is_a_server_error(http, top, sampling, completion):
     prompt = [5] * 4094
     for body in ({"sampling_params": sampling}, top):

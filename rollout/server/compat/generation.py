@@ -66,6 +66,17 @@ class Generation:
         async for _ in self.deltas():
             pass
 
+    def usage(self) -> dict[str, int]:
+        """Counts the tokens so far, under OpenAI's names. A prompt counts once for all its samples."""
+        outputs = self.outputs
+        prompt_tokens = sum(len(sample.prompt_ids) for sample, first_sibling in outputs if sample is first_sibling)
+        completion_tokens = sum(len(output.sample.token_ids) for output in outputs)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+
     def version_spans(self, index: int) -> list[VersionSpan]:
         """Returns the spans of a sample's tokens so far. Versions that have the same name share a span."""
         spans: list[VersionSpan] = []

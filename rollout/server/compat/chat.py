@@ -1,0 +1,247 @@
+"""A chat as every dialect has it: messages and tools go in, and reasoning, text and tool calls come out."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
+
+from rollout.frontend.response_formats import ResponseFormat
+from rollout.frontend.response_parser import Event, ParsedMessage, ResponseParser, open_region, supported
+from rollout.frontend.tokenizer import Tokenizer
+from rollout.frontend.tool_calls import CallReader, ToolCall
+from rollout.protocol.chats import plain_data
+from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.outputs import Sample, SampleDelta
+from rollout.protocol.sampling_params import SamplingParams
+from rollout.server.compat.generation import Generation, generate_command, start_generation
+from rollout.server.state import ServerState
+
+_CHARACTERS_ON_LOOP = 4096  # parsing more at once would hold up the event loop, and so goes to a thread
+
+
+class NamedTool(NamedTuple):
+    """The `tool_choice` that forces a call of one function."""
+
+    name: str
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest:
+    """What a dialect has translated its body to. Messages and tools are as in OpenAI's chat completions."""
+
+    messages: list[dict[str, Any]]
+    params: SamplingParams
+    request_id: str
+    stream: bool = False
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    add_special_tokens: bool = False
+
+
+class Reply:
+    """Owns the parsing of one sample, and the events so far."""
+
+    def __init__(self, sample: Sample, parser: ResponseParser, parallel_tool_calls: bool) -> None:
+        self.sample = sample
+        self.events: list[Event] = []
+        self._parser = parser
+        self._parallel_tool_calls = parallel_tool_calls
+        self._has_call = False
+
+    @property
+    def message(self) -> ParsedMessage:
+        return ParsedMessage.of(self.events)
+
+    @property
+    def finish_reason(self) -> str | None:
+        """The sample's, or `tool_calls` if it has stopped after a call."""
+        return "tool_calls" if self._has_call and self.sample.finish_reason == "stop" else self.sample.finish_reason
+
+    def parse(self, delta: SampleDelta) -> list[Event]:
+        """Returns the events that the sample's next part has decided."""
+        start = len(self.events)
+        for event in self._parser.feed(delta.text, delta.finish_reason):
+            if isinstance(event, ToolCall):
+                if self._has_call and not self._parallel_tool_calls:
+                    continue
+                self._has_call = True
+            self.events.append(event)
+        return self.events[start:]
+
+
+class Update(NamedTuple):
+    """The next part of the reply with the index `delta.index`."""
+
+    delta: SampleDelta
+    events: list[Event]
+
+
+class Recorder(Protocol):
+    """Where a recording supplies a chat's prompt, and sees what is drawn from it."""
+
+    def params(self, params: SamplingParams) -> SamplingParams:
+        """Returns the parameters to sample with, given the request's."""
+
+    async def prompt_ids(self, request: ChatRequest) -> list[int]:
+        """Returns the prompt, in the place of `encode_chat`."""
+
+    def drawn(self, request: ChatRequest, prompt_ids: list[int], reply: Reply) -> None:
+        """Takes a reply that has ended, before the caller gets its last part."""
+
+
+@dataclass
+class Chat:
+    """The replies to one request, as they grow. The call's handler drives it."""
+
+    request: ChatRequest
+    prompt_ids: list[int]
+    generation: Generation
+    replies: list[Reply]
+    recorder: Recorder | None
+
+    async def updates(self) -> AsyncIterator[list[Update]]:
+        """Yields the updates that have come together, at most one a reply."""
+        async for deltas in self.generation.deltas():
+            if sum(len(delta.text) for delta in deltas) > _CHARACTERS_ON_LOOP:
+                updates = await asyncio.to_thread(self._parse, deltas)
+            else:
+                updates = self._parse(deltas)
+            for delta in deltas:
+                if self.recorder and delta.finish_reason:
+                    self.recorder.drawn(self.request, self.prompt_ids, self.replies[delta.index])
+            yield updates
+
+    async def finish(self) -> None:
+        """Waits until every reply has ended."""
+        async for _ in self.updates():
+            pass
+
+    def _parse(self, deltas: list[SampleDelta]) -> list[Update]:
+        return [Update(delta, self.replies[delta.index].parse(delta)) for delta in deltas]
+
+
+class _TextPart(msgspec.Struct):
+    """A part of a message's content. Only text is served."""
+
+    type: Literal["text"]
+    text: str
+
+
+class _Message(msgspec.Struct):
+    """What is checked of a message. The template gets its other keys too."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_TextPart] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+def template_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns messages as chat templates want them: a tool call's arguments parsed, and `developer` as `system`."""
+    return [_for_template(message) for message in messages]
+
+
+def _for_template(given: dict[str, Any]) -> dict[str, Any]:
+    message = msgspec.convert(given, _Message)
+    reasoning = message.reasoning_content or message.reasoning
+    if message.content is None and not message.tool_calls and not reasoning:
+        raise ValueError("a message needs content or tool_calls")
+    result = {"content": ""} | {name: value for name, value in given.items() if value is not None}
+    if message.role == "developer":
+        result["role"] = "system"
+    if message.tool_calls:
+        result["tool_calls"] = [_with_parsed_arguments(call) for call in message.tool_calls]
+    if reasoning:
+        result["reasoning_content"] = reasoning
+    return result
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    if isinstance(arguments, str):
+        with contextlib.suppress(msgspec.DecodeError):  # a model may have written it
+            arguments = msgspec.json.decode(arguments or "{}")
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _tokenizer_of(state: ServerState) -> Tokenizer:
+    if not state.tokenizer:
+        raise InvalidRequest("messages needs a tokenizer, and the model has none. Start with --tokenizer")
+    return state.tokenizer
+
+
+def encode_chat(state: ServerState, request: ChatRequest) -> list[int]:
+    """Returns the token ids of a chat. It blocks, so it runs in a thread."""
+    tokenizer = _tokenizer_of(state)
+    try:
+        messages = template_messages(request.messages)
+        tools = plain_data("tools", request.tools) or None
+        # As in vLLM and SGLang, a last assistant message is continued only on request.
+        variables = {"continue_final_message": False} | plain_data("chat_template_kwargs", request.template_variables)
+        return tokenizer.encode_chat(messages, tools, variables, request.add_special_tokens)
+    except Exception as error:  # a template is code, and can raise anything
+        raise InvalidRequest(f"messages cannot be tokenised ({type(error).__name__}: {error})") from error
+
+
+def _format_to_parse(tokenizer: Tokenizer, request: ChatRequest) -> ResponseFormat:
+    response_format = tokenizer.response_format(request.tools)
+    if request.tool_choice == "none":
+        response_format = response_format.without("call")
+    if not request.separate_reasoning:
+        response_format = response_format.without("reasoning")
+    return supported(response_format, 'Upgrade it, or get the calls as text with tool_choice="none"')
+
+
+def _plan(
+    tokenizer: Tokenizer, request: ChatRequest, prompt_ids: list[int]
+) -> tuple[SamplingParams, list[ResponseParser]]:
+    """Returns the parameters to sample with, and a parser for each sample. It blocks, so it runs in a thread."""
+    if request.tool_choice not in ("auto", "none"):
+        raise InvalidRequest("tool_choice must be auto or none")
+    response_format = _format_to_parse(tokenizer, request)
+    region = open_region(response_format, tokenizer.vocabulary.decode(prompt_ids)) if response_format.regions else None
+    params = request.params
+    if _has_special_markup(tokenizer, response_format):
+        params = msgspec.structs.replace(params, skip_special_tokens=None)
+    elif params.skip_special_tokens is None and not request.tools:  # with tools, a call's tags may be special tokens
+        params = msgspec.structs.replace(params, skip_special_tokens=True)
+    calls = CallReader(response_format, request.tools)
+    return params, [ResponseParser(response_format, calls, region) for _ in range(params.n)]
+
+
+def _has_special_markup(tokenizer: Tokenizer, response_format: ResponseFormat) -> bool:
+    """Tells whether the parser must see special tokens."""
+    vocabulary = tokenizer.vocabulary
+    markup = "".join(region.open + (region.close or "") for region in response_format.regions)
+    return any(text in markup and token in vocabulary.special_ids for text, token in tokenizer.added_tokens.items())
+
+
+@contextlib.asynccontextmanager
+async def start_chat(state: ServerState, request: ChatRequest, recorder: Recorder | None = None) -> AsyncIterator[Chat]:
+    """Runs a chat for as long as the block lasts."""
+    tokenizer = _tokenizer_of(state)
+    if recorder:
+        prompt_ids = await recorder.prompt_ids(request)
+    else:
+        prompt_ids = await asyncio.to_thread(encode_chat, state, request)
+    params, parsers = await asyncio.to_thread(_plan, tokenizer, request, prompt_ids)
+    if recorder:
+        params = recorder.params(params)
+    command = generate_command([prompt_ids], params, request.request_id, request.stream)
+    async with start_generation(state, command, "messages") as generation:
+        generation.refuse_long_prompts(state.info)
+        replies = [
+            Reply(output.sample, parser, request.parallel_tool_calls)
+            for output, parser in zip(generation.outputs, parsers, strict=True)
+        ]
+        yield Chat(request, prompt_ids, generation, replies, recorder)

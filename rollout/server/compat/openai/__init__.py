@@ -1,0 +1,1 @@
+"""OpenAI's API, with vLLM's spelling of what OpenAI lacks."""
