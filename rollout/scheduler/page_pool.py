@@ -20,7 +20,7 @@ def _difference(pages: range, others: range) -> list[int]:
 
 
 class PagePool:
-    """Owns the page numbers of the KV cache, or the numbers of the recurrent states. Only their manager calls it.
+    """Owns the page numbers of the KV cache. Only their manager calls it.
 
     A page is in use (it has references), idle (it has none, but the index still finds it) or empty. Idle pages are
     evicted only when no empty one is left. Keys hold the tokens themselves, so two prefixes can never collide.
@@ -76,13 +76,6 @@ class PagePool:
                     self._idle.move_to_end(page, last=False)
             else:
                 self._empty.append(page)
-
-    def evict_first(self, key: PageKey) -> None:
-        """Makes the page with this key the next to be evicted, if there is one and it is idle."""
-        if cached := self._index.get(key):
-            page, _ = cached
-            if page in self._idle:
-                self._idle.move_to_end(page, last=False)
 
     def get(self, key: PageKey) -> CachedPage | None:
         return self._index.get(key)

@@ -10,20 +10,23 @@ likely to go on:
 - at the last two page boundaries of a sample with stop strings, since the frontend finds those a few steps late.
 
 A saved state is indexed by the id that the KV cache manager has for its prefix, and is never written again. A sequence
-resumes by reading it while storing to a state of its own, so nothing is copied.
+resumes by reading it while storing to a state of its own, so nothing is copied. Once a later turn has resumed from one
+of a sample's states, the others are the first to be evicted. An episode then keeps about one beside its own.
 """
 
 from array import array
 from collections import deque
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from rollout.protocol.step import NO_STATE, StepPlan
 from rollout.scheduler.config import LEAST_STATES, SchedulerConfig
 from rollout.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
-from rollout.scheduler.page_pool import PagePool, PrefixId
+from rollout.scheduler.page_pool import PrefixId
 from rollout.scheduler.sequence import Sequence
+from rollout.scheduler.state_pool import SavedState, StatePool
 from rollout.scheduler.waiting_queue import WaitingQueue
 
 _TEMPLATE_TOKENS = 8  # at most this many, such as an opened <think>, end a prompt and are missing from the next turn's
@@ -36,6 +39,18 @@ def _common_length(first: "array[int]", second: "array[int]") -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
+@dataclass
+class _Saves:
+    """What one running sequence saves."""
+
+    points: list[int]  # the lengths at which its prefill still has to save, ascending
+    branch_points: set[int]  # those of them at which other prompts part from it
+    template_point: int | None  # the one from which the next turn goes on if it lacks the end of this prompt
+    is_rewritten: bool  # whether it lacks the end of the earlier turn's prompt, so that the next will lack its own
+    turn: list[PrefixId] = field(default_factory=list)  # see `SavedState.turn`
+    checkpoints: list[PrefixId] = field(default_factory=list)  # oldest first
+
+
 class StateManager:
     """Owns the numbers of the recurrent states, and their part of the step that is being planned.
 
@@ -46,11 +61,7 @@ class StateManager:
     def __init__(self, limits: SchedulerConfig, kv_cache: KVCacheManager) -> None:
         self._limits = limits
         self._kv_cache = kv_cache
-        self._pool = PagePool(limits.states)
-        # How many tokens the saved states reach beyond a full page, by that page's prefix id and by state. An entry
-        # stays until its state is given out again, so it is only a hint of where to look.
-        self._tail_lengths: dict[PrefixId, dict[int, int]] = {}
-        self._page_id_by_state: dict[int, PrefixId] = {}
+        self._pool = StatePool(limits.states)
         # The states that waiting sequences will resume from, by sequence id and with a reference each. Without that,
         # the turns at the head of the queue would evict the states of those behind them.
         self._reserved: dict[int, int] = {}
@@ -59,8 +70,7 @@ class StateManager:
         # By slot:
         self._own = np.full(limits.max_running, NO_STATE, np.int32)
         self._sources = np.full(limits.max_running, NO_STATE, np.int32)  # as the planned steps leave the sequence
-        self._save_points: dict[int, list[int]] = {}  # the lengths at which its prefill still has to save, ascending
-        self._checkpoints: dict[int, list[PrefixId]] = {}  # oldest first
+        self._saves: dict[int, _Saves] = {}
         self._draft_states: dict[int, deque[int]] = {}  # those after each of its draft tokens that is not accepted yet
 
         # Of the step that is being planned:
@@ -68,6 +78,7 @@ class StateManager:
         self._row_targets: list[np.ndarray] = []
         self._held: list[int] = []  # it reads or saves these, so none may be given out as another run's target
         self._unfinished_prefixes: set[PrefixId] = set()  # it computes the ends of these
+        self._superseded: list[PrefixId] = []  # after it, no later turn is likely to need these
 
     @property
     def num_free_states(self) -> int:
@@ -87,13 +98,10 @@ class StateManager:
         prefix = kv_cache.find_prefix(tokens, max_tokens, cache_salt)
         num_shared_tokens = len(prefix.pages) * self._limits.page_tokens
         for index in reversed(range(len(prefix.ids))):
-            if prefix.ids[index] not in self._tail_lengths:
-                continue
-            for tail_length in sorted(set(self._tail_lengths[prefix.ids[index]].values()), reverse=True):
+            for tail_length in self._pool.tail_lengths(prefix.ids[index]):
                 length = index * self._limits.page_tokens + tail_length
                 match = kv_cache.match_exactly(prefix, tokens, length) if length <= max_tokens else None
-                if match and (cached := self._pool.get((match.end_id, 0))):
-                    state, _ = cached
+                if match and (state := self._pool.state_after(match.end_id)) is not None:
                     is_ready = match.end_id not in self._unfinished_prefixes
                     return match._replace(state=state, is_ready=is_ready, num_shared_tokens=num_shared_tokens)
         empty = kv_cache.match_exactly(prefix, tokens, 0)
@@ -123,19 +131,38 @@ class StateManager:
             self._pool.retain([match.state])
         self.cancel_reservation(sequence)
         self._sources[sequence.slot] = match.state
-        self._own[sequence.slot] = self._allocate()
+        self._own[sequence.slot] = self._pool.allocate()
 
+        source = self._pool.saved.get(match.state)
+        saves = self._choose_saves(sequence, match, source, waiting)
+        self._saves[sequence.slot] = saves
+        if source and source.turn:
+            if not saves.points:  # it is a sibling, and the next turns of all may need the prompt's states
+                source.turn.clear()
+            elif not saves.is_rewritten or saves.template_point in saves.points:
+                self._superseded += source.turn
+
+    def _choose_saves(
+        self, sequence: Sequence, match: PrefixMatch, source: SavedState | None, waiting: WaitingQueue
+    ) -> _Saves:
         fork_length = sequence.prompt_length - 1
         page_tokens = self._limits.page_tokens
-        lengths = [match.num_shared_tokens]
+        is_later_turn = source is not None and source.turn is not None  # or a sibling, which saves nothing
+        is_rewritten = source is not None and source.is_before_template
+
+        shared_lengths = [] if is_later_turn else [match.num_shared_tokens]
         if match.num_tokens + page_tokens <= fork_length and (other := waiting.first_with_other_prompt(sequence)):
-            lengths.append(_common_length(sequence.tokens, other.tokens))
-        # A match that ends within a page is an earlier turn's whole prompt or answer, so this template drops neither.
-        # And if the chunk had to be cut for this save, it would cost every prompt a step.
-        if match.partial_page is None and self._limits.saves_within_runs:
-            lengths.append(sequence.prompt_length - _TEMPLATE_TOKENS)
-        points = {fork_length, *(length // page_tokens * page_tokens for length in lengths)}
-        self._save_points[sequence.slot] = sorted(each for each in points if match.num_tokens < each <= fork_length)
+            shared_lengths.append(_common_length(sequence.tokens, other.tokens))
+        branch_points = {length // page_tokens * page_tokens for length in shared_lengths}
+
+        lengths = {fork_length, *branch_points}
+        template_point = None
+        # If the chunk had to be cut for this save, it would cost every prompt a step.
+        if self._limits.saves_within_runs and (is_rewritten or not is_later_turn):
+            template_point = (sequence.prompt_length - _TEMPLATE_TOKENS) // page_tokens * page_tokens
+            lengths.add(template_point)
+        points = sorted(length for length in lengths if match.num_tokens < length <= fork_length)
+        return _Saves(points, branch_points, template_point, is_rewritten)
 
     # Planning a step.
 
@@ -157,14 +184,14 @@ class StateManager:
         """Puts each decode's draft tokens behind its row. Each stores a state, since any may be the last accepted."""
         targets = []
         for slot, draft in zip(slots.tolist(), drafts, strict=True):
-            self._draft_states[slot] = deque(self._allocate() for _ in draft)
+            self._draft_states[slot] = deque(self._pool.allocate() for _ in draft)
             targets += [self._own[slot], *self._draft_states[slot]]
         self._row_sources[0] = self._row_sources[0].repeat([1 + len(draft) for draft in drafts])
         self._row_targets[0] = np.array(targets, np.int32)
 
     def max_chunk_stop(self, sequence: Sequence) -> int:
         """Returns how far a sequence's next chunk of prefill may go."""
-        points = self._save_points[sequence.slot]
+        points = self._saves[sequence.slot].points
         return points[0] if points and not self._limits.saves_within_runs else len(sequence.tokens)
 
     def add_prefill_rows(self, sequence: Sequence, start: int, stop: int) -> None:
@@ -179,7 +206,8 @@ class StateManager:
         targets = np.full(stop - start, NO_STATE, np.int32)
         targets[-1] = own
 
-        points = self._save_points[slot]
+        saves = self._saves[slot]
+        points = saves.points
         while points and points[0] <= stop:
             length = points.pop(0)
             prefix_id = self._kv_cache.publish_prefix(sequence.page_table, sequence.tokens, length)
@@ -187,8 +215,10 @@ class StateManager:
                 continue
             self._unfinished_prefixes.add(prefix_id)
             if self.num_free_states > (1 if points else 0):  # the last point is for the siblings, and matters most
-                state = self._allocate()
-                self._publish(sequence, state, prefix_id, length)
+                state = self._pool.allocate()
+                self._save(sequence, state, prefix_id, length)
+                if saves.is_rewritten and not points:  # only siblings can use it
+                    self._superseded.append(prefix_id)
                 targets[length - 1 - start] = state
                 if length < stop:  # or else the sequence keeps it as its source
                     self._held.append(state)
@@ -203,6 +233,8 @@ class StateManager:
         plan.state_targets = np.concatenate(self._row_targets)
         self._pool.release([state for state in self._held if state != NO_STATE])
         self._held.clear()
+        self._pool.evict_first(self._superseded)
+        self._superseded.clear()
         self._unfinished_prefixes.clear()
         while self._reserved and self.num_free_states < self._least_free:
             _, state = self._reserved.popitem()  # the last to be needed
@@ -216,16 +248,16 @@ class StateManager:
         prefix_id = sequence.page_table.prefix_id
         if prefix_id is None or self._sources[slot] != self._own[slot]:
             return
-        # Checkpoints take about half of the free states at most, or they would evict all that are saved for turns.
-        allowed = min(_CHECKPOINTS, self.num_free_states // (2 * len(self._save_points)))
-        if not allowed:
+        # Each running sequence also needs its prompt's state, which the next turn falls back on.
+        allowed = min(_CHECKPOINTS, self.num_free_states // len(self._saves) - 1)
+        if allowed < 1:
             return
-        checkpoints = self._checkpoints.setdefault(slot, [])
+        checkpoints = self._saves[slot].checkpoints
         while len(checkpoints) >= allowed:
-            self._pool.evict_first((checkpoints.pop(0), 0))
+            self._pool.evict_first([checkpoints.pop(0)])
         checkpoints.append(prefix_id)
-        self._publish(sequence, int(self._own[slot]), prefix_id, length)
-        self._own[slot] = self._allocate()
+        self._save(sequence, int(self._own[slot]), prefix_id, length)
+        self._own[slot] = self._pool.allocate()
 
     def accept_draft_token(self, slot: int) -> None:
         """Moves a sequence on to the state after its next draft token."""
@@ -246,10 +278,9 @@ class StateManager:
         if self._sources[slot] == self._own[slot] and num_computed_tokens <= len(sequence.tokens):
             prefix_id = self._kv_cache.publish_prefix(sequence.page_table, sequence.tokens, num_computed_tokens)
             if prefix_id is not None:
-                self._publish(sequence, int(self._own[slot]), prefix_id, num_computed_tokens)
+                self._save(sequence, int(self._own[slot]), prefix_id, num_computed_tokens)
         self._release(slot)
-        del self._save_points[slot]
-        self._checkpoints.pop(slot, None)
+        del self._saves[slot]
 
     def use_states(self, usable: range) -> dict[int, int]:
         """Keeps to these states from now on, which must be at least `num_running_states`. Returns the moves."""
@@ -258,10 +289,6 @@ class StateManager:
         for source, target in moves.items():
             self._own[self._own == source] = target
             self._sources[self._sources == source] = target
-            self._forget_tail(target)
-            if source in self._page_id_by_state:
-                page_id = self._page_id_by_state[source]
-                self._note_tail(target, page_id, self._tail_lengths[page_id][source])
         return moves
 
     def reset_prefix_cache(self) -> None:
@@ -273,30 +300,17 @@ class StateManager:
         self._pool.release(reversed(self._reserved.values()))
         self._reserved.clear()
 
-    def _allocate(self) -> int:
-        state = self._pool.allocate()
-        self._forget_tail(state)
-        return state
-
     def _release(self, slot: int) -> None:
         self._pool.release({int(self._sources[slot]), int(self._own[slot])} - {NO_STATE})
         self._sources[slot] = NO_STATE
         self._own[slot] = NO_STATE
 
-    def _publish(self, sequence: Sequence, state: int, prefix_id: PrefixId, length: int) -> None:
+    def _save(self, sequence: Sequence, state: int, prefix_id: PrefixId, length: int) -> None:
         """Indexes the state after a sequence's first `length` tokens, whose KV has just been published."""
         page_id = sequence.page_table.prefix_id
         assert page_id is not None
-        self._pool.publish((prefix_id, 0), state)
-        self._note_tail(state, page_id, length % self._limits.page_tokens)
-
-    def _note_tail(self, state: int, page_id: PrefixId, tail_length: int) -> None:
-        self._page_id_by_state[state] = page_id
-        self._tail_lengths.setdefault(page_id, {})[state] = tail_length
-
-    def _forget_tail(self, state: int) -> None:
-        page_id = self._page_id_by_state.pop(state, None)
-        if page_id is not None:
-            del self._tail_lengths[page_id][state]
-            if not self._tail_lengths[page_id]:
-                del self._tail_lengths[page_id]
+        saves = self._saves[sequence.slot]
+        saved = SavedState(page_id, length % self._limits.page_tokens, turn=None)
+        if length not in saves.branch_points:
+            saved = saved._replace(turn=saves.turn, is_before_template=length == saves.template_point)
+        self._pool.save(state, prefix_id, saved)

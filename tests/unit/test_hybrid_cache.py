@@ -131,6 +131,32 @@ def test_turns_at_the_head_of_the_queue_do_not_evict_the_states_of_those_behind_
         episodes = [episode + run.results[i].token_ids + [1] * 13 for episode, i in zip(episodes, ids, strict=True)]
 
 
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_a_busy_episode_does_not_evict_the_state_of_one_that_waits_for_its_tool(rewrites):
+    run = roomy("states", pages=1000, max_model_len=200, states=9)
+
+    def play_turn(history):
+        computed, answer = computed_by(run, [*history, 77], max_tokens=3)
+        history += ([] if rewrites else [77]) + answer + [1] * 9
+        return computed
+
+    slow, busy = [2] * 60, [3] * 20
+    play_turn(slow)
+    costs = [play_turn(busy) for _ in range(8)]
+    assert max(*costs[1:], play_turn(slow)) <= 15 + 8 + PAGE
+
+
+@pytest.mark.parametrize("model", WITH_STATES)
+def test_a_later_turn_leaves_a_group_the_state_of_its_prompt(model):
+    run = roomy(model, states=8)
+    prompt = list(range(30))
+    history = prompt + computed_by(run, prompt, n=2, max_tokens=3)[1]
+    for _ in range(6):
+        history = history + [1] * 5
+        history = history + computed_by(run, history, max_tokens=3)[1]
+    assert computed_by(run, prompt)[0] == 1
+
+
 @pytest.mark.parametrize("model", ["windows", "only windows"])
 def test_a_later_turn_needs_only_the_last_window_of_a_long_answer(model):
     run = roomy(model, pages=36 if model == "windows" else 8, step_tokens=8, max_model_len=60)
