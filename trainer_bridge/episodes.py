@@ -2,9 +2,8 @@
 
 import asyncio
 import inspect
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -12,6 +11,10 @@ from rollout import InvalidRequest, InvalidState, Sample, SamplingParams
 from rollout.client.asynchronous import AsyncApi
 from rollout.frontend.chat_template import checked_message, continues_final_message, render_chat, tokenizer_of
 from rollout.frontend.detokenizer import REPLACEMENT, Detokenizer, Vocabulary
+from rollout.frontend.response_formats import ResponseFormat, response_format
+from rollout.frontend.response_parser import ParsedMessage, ResponseParser, open_region, supported
+from rollout.frontend.tool_calls import CallReader, ToolCall, can_parse
+from rollout.frontend.turns import ids_after_turn
 from rollout.protocol.chats import clean_messages, clean_tools
 from rollout.protocol.masks import SamplingMask
 from rollout.protocol.outputs import Completion, FinishReason, RoutedExperts
@@ -30,15 +33,30 @@ class Episode:
         """`tokenizer` may be a processor. `template_options`, such as `tools`, go to its `apply_chat_template`."""
         self._tokenizer = tokenizer_of(tokenizer)
         self._options = template_options | {"tools": clean_tools(template_options.get("tools"))}
-        self._unanswered: list[int] | None = []  # tokens that wait for the model's turn; None right after one
-        self.messages = clean_messages(messages)
-        self.prompt_ids = self._encode(self._render(self.messages))
-        self._opening = list(self.messages)
+        self._opening = clean_messages(messages)
+        try:
+            self._turn_start = render_chat(self._tokenizer, self._opening, **self._options)  # the text before a turn
+        except ValueError as error:
+            raise InvalidRequest(f"The messages cannot be rendered: {error}") from error
+        self._start(self._encode(self._turn_start), self._opening)
         self._prefill: str | None = None  # the start of the model's first message, if the opening gives it
         if continues_final_message(self.messages, self._options):
             self._prefill = checked_message(self._opening.pop())["content"]
+            self._turn_start = self._turn_start[: self._turn_start.rfind(self._prefill.strip())]
             self._options["add_generation_prompt"] = True
-        self._options["continue_final_message"] = False  # it is for the opening alone
+
+    @classmethod
+    def from_ids(cls, prompt_ids: list[int], messages: Messages) -> Self:
+        """Returns an episode whose turns were drawn elsewhere, and are given to `append`. It cannot be played on."""
+        episode = cls.__new__(cls)
+        episode._tokenizer = None
+        episode._start(prompt_ids, messages)
+        return episode
+
+    def _start(self, prompt_ids: list[int], messages: Messages) -> None:
+        self._unanswered: list[int] | None = []  # tokens that wait for the model's turn; None right after one
+        self.messages = list(messages)
+        self.prompt_ids = prompt_ids
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.weight_versions: list[int] = []
@@ -53,24 +71,40 @@ class Episode:
     def next_prompt(self) -> list[int]:
         return self.prompt_ids + self.token_ids + (self._unanswered or [])
 
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The well-formed calls in the model's last message, each with an `id`, a `name` and its `arguments`."""
+        if self._tokenizer is not None:
+            supported(self._response_format(), "Upgrade it, or read the calls from the turn's text")
+        last = next((message for message in reversed(self.messages) if message["role"] == "assistant"), {})
+        return [ToolCall.from_dict(call) for call in last.get("tool_calls", ())] if self.turns else []
+
     def add_sample(self, sample: Sample) -> None:
         """Adds the model's turn, drawn from `next_prompt`. With no messages in between it extends the turn before."""
+        self._require_tokenizer()
         if sample.prompt_ids != self.next_prompt:
             raise InvalidRequest("This sample was not drawn from the episode's next_prompt")
         if self.turns and (sample.sampling_mask is None) != (self.sampling_mask is None):
             raise InvalidRequest("Either all turns of an episode have a sampling_mask, or none has")
-        between = self._unanswered or []
-        if self._unanswered is not None:
+        if self._unanswered is None:
+            if self.turns[-1].text.endswith(REPLACEMENT):
+                self.turns[-1].text = self._text_before(sample)
+            self._extend([], sample)
+        else:
             if self.turns or self._prefill is None:
                 self._prefill = None
                 self.messages.append({"role": "assistant"})
-            self.turns.append(Completion())
-        turn = self.turns[-1]
-        if turn.text.endswith(REPLACEMENT):
-            turn.text = self._text_before(sample)
-        turn.add(replace(sample, routed_experts=None))
+            self.append(self._unanswered, sample)
         self.routed_experts = sample.routed_experts  # which cover its prompt, and so all the turns before
-        self.messages[-1]["content"] = (self._prefill or "") + turn.text
+        self.messages[-1] = self._parsed_turn().to_dict()
+
+    def append(self, between: list[int], turn: Completion) -> None:
+        """Adds a turn, after the ids that came between it and the one before. It leaves `messages` as they are."""
+        self.turns.append(Completion())
+        self._extend(between, turn)
+
+    def _extend(self, between: list[int], sample: Completion) -> None:
+        self.turns[-1].add(replace(sample, routed_experts=None))
         self.token_ids += between + sample.token_ids
         self.logprobs += [0.0] * len(between) + sample.logprobs
         self.weight_versions += [-1] * len(between) + sample.weight_versions
@@ -84,6 +118,19 @@ class Episode:
         self._unanswered = None
         self.finish_reason = sample.finish_reason
         self.error = sample.error
+
+    def _response_format(self) -> ResponseFormat:
+        return response_format(self._tokenizer, self._options["tools"], self._options.get("chat_template"))
+
+    def _parsed_turn(self) -> ParsedMessage:
+        """Parses the last turn as the server would. An old transformers leaves it as text, and `tool_calls` says so."""
+        text = (self._prefill or "") + self.turns[-1].text
+        if not can_parse():
+            return ParsedMessage("", text, [])
+        found = self._response_format()
+        calls = CallReader(found, self._options["tools"] or [])
+        parser = ResponseParser(found, calls, open_region(found, self._turn_start))
+        return ParsedMessage.of(parser.feed(text, self.finish_reason or "abort"))
 
     def _text_before(self, sample: Sample) -> str:
         """Returns the text of a turn that was cut inside a character, without the half that `sample` completes."""
@@ -100,37 +147,19 @@ class Episode:
 
     def add_messages(self, messages: Messages) -> None:
         """Adds all the messages that answer the model's turn: tool results, or a user's reply."""
+        self._require_tokenizer()
         if self._unanswered is not None:
             raise InvalidState("It is the model's turn. Add all the messages that answer a turn in one call")
-        # Templates rewrite earlier turns (Qwen3's drops their reasoning), so only what follows a stand-in is used.
-        marker = secrets.token_hex(16)
         messages = clean_messages(messages)
-        before = [*self._opening, {"role": "assistant", "content": marker}]
-        parts = self._render([*before, *messages], first_checked=len(before)).split(marker)
-        if len(parts) != 2:
-            raise InvalidRequest("The chat template must show an assistant's message once, as it is")
-        if parts[1] in self._render(before, first_checked=len(before)):
-            raise InvalidRequest(f"The chat template shows nothing for {messages!r:.200}")
-        self._unanswered = self._without_second_ending(self._encode(parts[1]))
+        self._unanswered = ids_after_turn(
+            self._tokenizer, self._opening, self.messages[-1], self.turns[-1], messages, self._options, self._encode
+        )
+        self._turn_start = self._tokenizer.decode(self._unanswered)
         self.messages += messages
 
-    def _without_second_ending(self, ids: list[int]) -> list[int]:
-        """Drops the template's end of turn from `ids` if the model has drawn its own."""
-        special = {id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
-        turn = self.turns[-1]
-        start = next(index for index, id in enumerate(ids) if id in special or self._tokenizer.decode([id]).strip())
-        if turn.finish_reason != "stop" or turn.token_ids[-1] not in special or ids[start] not in special:
-            return ids
-        # An EOS ends a turn, but a tag such as </tool_call> that only stopped the sample does not.
-        last = turn.token_ids[-1]
-        is_tag = isinstance(turn.stop_reason, str) or turn.text.endswith(self._tokenizer.decode([last]))
-        return ids if is_tag and last != ids[start] else ids[start + 1 :]
-
-    def _render(self, messages: Messages, first_checked: int = 0) -> str:
-        try:
-            return render_chat(self._tokenizer, messages, first_checked, **self._options)
-        except ValueError as error:
-            raise InvalidRequest(f"The messages cannot be rendered: {error}") from error
+    def _require_tokenizer(self) -> None:
+        if self._tokenizer is None:
+            raise InvalidState("This episode was drawn elsewhere, and cannot be played on")
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))

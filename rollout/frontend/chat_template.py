@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from rollout.frontend.response_formats import GPT_OSS, response_format
 from rollout.protocol.chats import clean_messages
 
 _MAX_ROLES = 32
@@ -28,6 +29,8 @@ def render_chat(tokenizer: Any, messages: Any, first_checked: int = 0, /, **opti
     if getattr(tokenizer, "chat_template", None):  # Mistral's own tokenizer renders chats without one
         template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
         needs_parts = _needs_parts(tokenizer, template)
+        if response_format(tokenizer, options.get("tools"), template).name == GPT_OSS.name:
+            messages = [_with_thinking(message) for message in messages]
 
     def render(messages: list[dict[str, Any]], **changes: Any) -> str:
         if needs_parts:
@@ -76,6 +79,16 @@ def _needs_parts(tokenizer: Any, template: str) -> bool:
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content")
     return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _with_thinking(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns a message with its reasoning as gpt-oss's template wants it. That allows no text beside it and a call."""
+    thinking = message.get("reasoning_content")
+    if not thinking:
+        return message
+    if message.get("tool_calls") and message.get("content"):
+        return message | {"thinking": f"{thinking}\n\n{message['content']}", "content": ""}
+    return message | {"thinking": thinking}
 
 
 def _check_roles_are_shown(

@@ -28,6 +28,7 @@ class ResponseFormat:
     dropped: tuple[str, ...] = ()  # markup between the regions
     turn_starts: tuple[str, ...] = ()  # the model's turn is what follows the last of these in a prompt
     call: dict[str, Any] | None = None  # the field of a transformers response template that reads one call's region
+    call_end: str = ""  # what ends a call in the chat template, after a last argument that is a string
     rewrite_call: Callable[[str], str] = str  # applied to a call's region before it is read
 
     @property
@@ -42,7 +43,7 @@ class ResponseFormat:
 @functools.cache
 def _without(full: ResponseFormat, kind: str) -> ResponseFormat:
     regions = tuple(region for region in full.regions if region.kind != kind)
-    return replace(full, regions=regions, call=None if kind == "call" else full.call)
+    return replace(full, regions=regions, call=None, call_end="") if kind == "call" else replace(full, regions=regions)
 
 
 def _call_field(opening: str, **reading: Any) -> dict[str, Any]:
@@ -84,6 +85,7 @@ HERMES = ResponseFormat(
     (_THINK, _TOOL_CALL),
     turn_starts=_TURN_STARTS,
     call={"open_pattern": r"\A<tool_call>", "content": "json", "transform": {"function": "{content}"}},
+    call_end="</tool_call>",
 )
 QWEN_XML = replace(
     HERMES,
@@ -113,6 +115,7 @@ LLAMA3 = ResponseFormat(
         r'"(?:parameters|arguments)":',
         close_pattern=r"\}\s*+\Z",
     ),
+    call_end='"}}',
 )
 GEMMA4 = ResponseFormat(
     "gemma4",
@@ -120,6 +123,7 @@ GEMMA4 = ResponseFormat(
     dropped=("<|tool_response>",),
     turn_starts=("<|turn>model", "<tool_response|>"),
     call=_call_field(r"<\|tool_call>call:(?P<name>[^\s{]++)"),
+    call_end="<tool_call|>",
     rewrite_call=_gemma_call_in_json,
 )
 # The recipient of a call comes before the channel in the chat template, and mostly after it in what the model writes.
@@ -136,6 +140,7 @@ GPT_OSS = ResponseFormat(
     dropped=("<|start|>assistant",),
     turn_starts=("<|start|>assistant",),
     call=_call_field(r"(?:<\|channel\|>\w++)? to=(?:functions\.)?+(?P<name>[^\s<]++).{0,80}?<\|message\|>"),
+    call_end='"}',
 )
 
 # A chat template has the first format whose signs it holds.

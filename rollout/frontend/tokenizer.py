@@ -12,8 +12,10 @@ from rollout.frontend.chat_template import needs_special_tokens, render_chat, us
 from rollout.frontend.detokenizer import Detokenizer
 from rollout.frontend.response_formats import ResponseFormat, response_format
 from rollout.frontend.stop_strings import may_complete
+from rollout.frontend.turns import ids_after_turn
 from rollout.frontend.vocabulary import TokenTable, Vocabulary
 from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.outputs import Completion
 from rollout.protocol.sampling_params import SamplingParams
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
@@ -72,10 +74,33 @@ class Tokenizer:
         add_special_tokens: bool = False,
     ) -> list[int]:
         """Returns the token ids of a chat, and raises whatever its template does."""
+        return self._ids(self.render_chat(messages, tools, variables), add_special_tokens)
+
+    def render_chat(
+        self, messages: list[Any], tools: list[Any] | None = None, variables: dict[str, Any] | None = None
+    ) -> str:
+        """Returns the text of a chat, and raises whatever its template does."""
+        return render_chat(self._tokenizer, messages, **self._template_options(tools, variables))
+
+    def ids_after_turn(
+        self,
+        history: list[Any],
+        reply: dict[str, Any],
+        turn: Completion,
+        messages: list[Any],
+        tools: list[Any] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> list[int]:
+        """Returns the ids between two of the model's turns, as `turns.ids_after_turn` does."""
+        options = self._template_options(tools, variables)
+        encode = functools.partial(self._ids, add_special_tokens=False)
+        return ids_after_turn(self._tokenizer, history, reply, turn, messages, options, encode)
+
+    def _template_options(self, tools: list[Any] | None, variables: dict[str, Any] | None) -> dict[str, Any]:
         variables = variables or {}
         if reserved := variables.keys() & self._reserved:
             raise ValueError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
-        return self._ids(render_chat(self._tokenizer, messages, tools=tools, **variables), add_special_tokens)
+        return variables | {"tools": tools}
 
     def response_format(self, tools: list[Any] | None = None) -> ResponseFormat:
         """Returns how the model marks its reasoning, and its calls of these tools."""

@@ -4,7 +4,7 @@ import functools
 import json
 import secrets
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from packaging.version import Version
 
@@ -23,6 +23,10 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+
+    @classmethod
+    def from_dict(cls, call: dict[str, Any]) -> Self:
+        return cls(call["function"]["name"], call["function"]["arguments"], call["id"])
 
     @property
     def arguments_json(self) -> str:
