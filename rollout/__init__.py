@@ -14,6 +14,7 @@ from rollout.protocol.errors import (
 from rollout.protocol.masks import SamplingMask
 from rollout.protocol.outputs import RoutedExperts, Sample, SampleDelta, Status, SyncReport
 from rollout.protocol.sampling_params import SamplingParams
+from rollout.protocol.scoring import Score
 
 if TYPE_CHECKING:
     from rollout.frontend.engine import AsyncEngine, Engine
@@ -32,6 +33,7 @@ __all__ = [
     "SampleDelta",
     "SamplingMask",
     "SamplingParams",
+    "Score",
     "StartupError",
     "Status",
     "SyncError",

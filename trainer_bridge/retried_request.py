@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from rollout.protocol.commands import Abort, Generate, Progress, Started
 from rollout.protocol.outputs import SampleDelta
-from rollout.protocol.requests import TokenizedRequest, from_started
+from rollout.protocol.requests import TokenizedRequest, from_started, scored_ids_of
 
 
 class RetriedRequest:
@@ -65,4 +65,5 @@ class RetriedRequest:
             params = [request.params for request in self._requests]
         prompts = [request.to_group() for request in self._requests]
         request_ids = [request.request_id for request in self._requests]
-        return replace(self.command, prompts=prompts, params=params, request_ids=request_ids)
+        scored_ids = scored_ids_of(self._requests)
+        return replace(self.command, prompts=prompts, params=params, request_ids=request_ids, scored_ids=scored_ids)

@@ -3,7 +3,7 @@
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -12,10 +12,21 @@ from rollout.protocol.commands import Command, Generate, Group
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.outputs import Sample
 from rollout.protocol.sampling_params import SamplingParams, checked_text
+from rollout.protocol.scoring import ScoreSequences
 
 Prompts = Iterable[str | Sequence[int] | Sequence[Mapping[str, Any]] | Sample | Sequence[Sample]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-CommandT = TypeVar("CommandT", bound=Command[Any])
+CommandT = TypeVar("CommandT", bound=Command[Any] | ScoreSequences)
+
+
+class HasTokens(Protocol):
+    """A `Sample` or an `Episode`."""
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+
+
+Sequences = Iterable[HasTokens | tuple[Sequence[int], Sequence[int]]]
 
 
 def _plain(value: Any) -> Any:
@@ -58,3 +69,21 @@ def generate_command(prompts: Prompts, params: Params, request_ids: Sequence[str
     params = SamplingParams() if params is None else params
     listed = [_prompt(index, prompt) for index, prompt in enumerate(prompts)]
     return command(Generate, prompts=listed, params=params, request_ids=request_ids, **fields)
+
+
+def _scored_sequence(index: int, sequence: Any) -> dict[str, Any]:
+    """Converts one of a user's sequences to the fields of a `ScoredSequence`."""
+    if hasattr(sequence, "prompt_ids") and hasattr(sequence, "token_ids"):
+        sequence = (sequence.prompt_ids, sequence.token_ids)
+    if not isinstance(sequence, list | tuple) or len(sequence) != 2:
+        raise InvalidRequest(f"sequences[{index}] must be a Sample, an Episode or a pair (prompt_ids, token_ids)")
+    return {"prompt_ids": _plain(sequence[0]), "token_ids": _plain(sequence[1])}
+
+
+def score_command(sequences: Sequences, params: Params, request_ids: Sequence[str] | None, **fields: Any) -> Generate:
+    if isinstance(sequences, str | Mapping) or not isinstance(sequences, Iterable):
+        raise InvalidRequest("sequences must be a list of Samples, Episodes or pairs (prompt_ids, token_ids)")
+    params = SamplingParams() if params is None else params
+    listed = [_scored_sequence(index, sequence) for index, sequence in enumerate(sequences)]
+    scoring = command(ScoreSequences, sequences=listed, params=params, request_ids=request_ids)
+    return scoring.to_generate(stream="samples", **fields)

@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from rollout.client.arguments import Params, Prompts, command, folder_path, generate_command
+from rollout.client.arguments import Params, Prompts, Sequences, command, folder_path, generate_command, score_command
 from rollout.client.collector import SampleCollector, deltas_of
 from rollout.client.session import Event, Session
 from rollout.protocol import commands, sync_commands
 from rollout.protocol.commands import Command, Progress, ReplyT, Started
 from rollout.protocol.outputs import Sample, SampleDelta, Status, SyncReport
+from rollout.protocol.scoring import Score, scores_of
 from rollout.protocol.sync_commands import InFlight
 
 if TYPE_CHECKING:
@@ -102,15 +103,7 @@ class AsyncApi:
         *,
         quota: int | None = None,
     ) -> list[Sample]:
-        call = generate_command(prompts, params, request_ids, stream="samples")
-        collector = SampleCollector()
-
-        def collect(event: Event) -> None:  # on the session's thread, so that this loop is woken only once
-            if isinstance(event, Started | Progress):
-                collector.add(event)
-
-        await asyncio.wrap_future(self._session.generate(call, quota, collect))
-        return collector.samples
+        return await self._samples(generate_command(prompts, params, request_ids, stream="samples"), quota)
 
     def generate_as_completed(
         self,
@@ -128,6 +121,11 @@ class AsyncApi:
     ) -> AsyncIterator[SampleDelta]:
         call = generate_command(prompts, params, request_ids, stream="tokens")
         return self._results(call, None, deltas_of)
+
+    async def score(
+        self, sequences: Sequences, params: Params = None, request_ids: Sequence[str] | None = None
+    ) -> list[Score]:
+        return scores_of(await self._samples(score_command(sequences, params, request_ids)))
 
     async def update_weights(
         self,
@@ -194,6 +192,16 @@ class AsyncApi:
 
     async def _call(self, kind: type[Command[ReplyT]], **fields: Any) -> ReplyT:
         return await asyncio.wrap_future(self._session.submit(command(kind, **fields)))
+
+    async def _samples(self, call: commands.Generate, quota: int | None = None) -> list[Sample]:
+        collector = SampleCollector()
+
+        def collect(event: Event) -> None:  # on the session's thread, so that this loop is woken only once
+            if isinstance(event, Started | Progress):
+                collector.add(event)
+
+        await asyncio.wrap_future(self._session.generate(call, quota, collect))
+        return collector.samples
 
     def _results(
         self, call: commands.Generate, quota: int | None, results_of: Callable[[Started | Progress], list[T]]

@@ -8,13 +8,14 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from rollout.client.arguments import Params, Prompts, command, folder_path, generate_command
+from rollout.client.arguments import Params, Prompts, Sequences, command, folder_path, generate_command, score_command
 from rollout.client.collector import SampleCollector, deltas_of
 from rollout.client.session import Event, Session
 from rollout.protocol import commands, sync_commands
 from rollout.protocol.commands import Command, Progress, ReplyT, Started
 from rollout.protocol.errors import InvalidState
 from rollout.protocol.outputs import Sample, SampleDelta, Status, SyncReport
+from rollout.protocol.scoring import Score, scores_of
 from rollout.protocol.sync_commands import InFlight
 
 if TYPE_CHECKING:
@@ -63,10 +64,8 @@ class BlockingApi:
 
         Once `quota` groups are finished the rest are aborted. Such a group, given as a prompt, goes on.
         """
-        collector = SampleCollector()
-        for event in self._events(prompts, params, request_ids, "samples", quota):
-            collector.add(event)
-        return collector.samples
+        call = generate_command(prompts, params, request_ids, stream="samples", refuse_if_asleep=True)
+        return self._samples(call, quota)
 
     def generate_as_completed(
         self,
@@ -77,16 +76,26 @@ class BlockingApi:
         quota: int | None = None,
     ) -> Iterator[list[Sample]]:
         """Yields each prompt's samples, as soon as all of them are finished. Leaving the loop aborts the rest."""
+        call = generate_command(prompts, params, request_ids, stream="samples", refuse_if_asleep=True)
         collector = SampleCollector()
-        events = self._events(prompts, params, request_ids, "samples", quota)
-        return (group for event in events for group in collector.add(event))
+        return (group for event in self._events(call, quota) for group in collector.add(event))
 
     def stream(
         self, prompts: Prompts, params: Params = None, request_ids: Sequence[str] | None = None
     ) -> Iterator[SampleDelta]:
         """Yields tokens as they are drawn. Leaving the loop aborts the rest."""
-        events = self._events(prompts, params, request_ids, "tokens", None)
-        return (delta for event in events for delta in deltas_of(event))
+        call = generate_command(prompts, params, request_ids, stream="tokens", refuse_if_asleep=True)
+        return (delta for event in self._events(call) for delta in deltas_of(event))
+
+    def score(
+        self, sequences: Sequences, params: Params = None, request_ids: Sequence[str] | None = None
+    ) -> list[Score]:
+        """Returns what sampling with `params` would have reported for each sequence's `token_ids`.
+
+        A sequence is a `Sample`, an `Episode` or a pair (prompt_ids, token_ids). One weight version gives all of its
+        score, whatever syncs come meanwhile.
+        """
+        return scores_of(self._samples(score_command(sequences, params, request_ids, refuse_if_asleep=True)))
 
     def update_weights(
         self,
@@ -185,12 +194,15 @@ class BlockingApi:
         finally:
             future.cancel()  # after Ctrl-C
 
-    def _events(
-        self, prompts: Prompts, params: Params, request_ids: Sequence[str] | None, stream: str, quota: int | None
-    ) -> Iterator[Started | Progress]:
+    def _samples(self, call: commands.Generate, quota: int | None = None) -> list[Sample]:
+        collector = SampleCollector()
+        for event in self._events(call, quota):
+            collector.add(event)
+        return collector.samples
+
+    def _events(self, call: commands.Generate, quota: int | None = None) -> Iterator[Started | Progress]:
         """Returns once the engine has the call, whether or not the events are ever read."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        call = generate_command(prompts, params, request_ids, stream=stream, refuse_if_asleep=True)
         running = self._session.generate(call, quota, events.put)
 
         def read() -> Iterator[Started | Progress]:

@@ -1,6 +1,7 @@
 """Assembles a generation's samples from its events, and counts them towards a quota."""
 
 from collections import Counter
+from collections.abc import AsyncIterable
 
 from rollout.protocol.commands import Progress, Started
 from rollout.protocol.outputs import Sample, SampleDelta
@@ -46,6 +47,14 @@ class SampleCollector:
             sample.prompt_ids = list(prompt_ids)
             sample.prompt_logprobs = None if prompt_logprobs is None else list(prompt_logprobs)
         return group
+
+
+async def all_samples(events: AsyncIterable[Started | Progress]) -> list[Sample]:
+    """Reads a generation to its end, and returns its samples."""
+    collector = SampleCollector()
+    async for event in events:
+        collector.add(event)
+    return collector.samples
 
 
 class Quota:

@@ -15,6 +15,7 @@ from rollout.protocol.masks import SamplingMask
 from rollout.protocol.outputs import ModelInfo, Sample
 from rollout.protocol.requests import SampleState, TokenizedRequest
 from rollout.protocol.sampling_params import RANGES, SamplingParams, checked_number, sample_seed
+from rollout.protocol.scoring import scoring_params
 
 _MAX_PROMPTS_ON_LOOP = 64  # more, or any text, would hold up the event loop, and so go to a thread
 
@@ -41,6 +42,8 @@ class InputProcessor:
         self._vocab_size = info.vocab_size
         token_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]
         self._ids_type = list[token_id]
+        self._max_model_len = info.max_model_len
+        self._lowered_limit_error = info.lowered_limit_error
         self._num_moe_layers = info.mixture_layers
         self._tokenizer = tokenizer
         if tokenizer:
@@ -62,6 +65,9 @@ class InputProcessor:
         last_source = None
         for index, (prompt, request_id) in enumerate(zip(command.prompts, request_ids, strict=True)):
             params = command.params_of(index)
+            if command.scored_ids is not None:
+                requests.append(self._scoring_request(request_id, index, prompt, command.scored_ids[index], params))
+                continue
             if isinstance(prompt, Group):
                 requests.append(self._resumed_request(request_id, index, prompt, params))
                 continue
@@ -76,14 +82,13 @@ class InputProcessor:
 
     def _check_command(self, command: Generate) -> None:
         count = len(command.prompts)
-        for name, given in (("params", command.params), ("request_ids", command.request_ids)):
+        for name in ("params", "request_ids", "scored_ids"):
+            given = getattr(command, name)
             if isinstance(given, list) and len(given) != count:
                 raise InvalidRequest(f"{name} has {len(given)} entries for {count} prompts")
-        if isinstance(command.params, list):
-            for params in set(command.params):
-                self._check_params(params)
-        elif command.prompts:
-            self._check_params(command.params)
+        distinct_params = set(command.params) if isinstance(command.params, list) else [command.params]
+        for params in distinct_params if command.prompts else ():
+            self._check_params(params if command.scored_ids is None else scoring_params(params))
 
     def _check_params(self, params: SamplingParams) -> None:
         if params.stop:
@@ -99,6 +104,23 @@ class InputProcessor:
         if not ids:
             raise InvalidRequest(f"prompts[{index}] is empty")
         return self._checked_ids(f"prompts[{index}]", ids)
+
+    def _scoring_request(
+        self, request_id: str, index: int, prompt: Prompt, token_ids: list[int], params: SamplingParams
+    ) -> TokenizedRequest:
+        """Returns a request that scores `token_ids`. Its prompt is a `Group` if a pool or a retry has sent it."""
+        where = f"sequences[{index}]"
+        given = prompt.samples[0].prompt_ids if isinstance(prompt, Group) else prompt
+        prompt_ids = self._checked_ids(f"The prompt_ids of {where}", given)  # type: ignore[arg-type]
+        if not prompt_ids:
+            raise InvalidRequest(f"{where} has no prompt_ids. A text's first token has no logprob, so put it there")
+        length = len(prompt_ids) + len(token_ids)
+        if length > self._max_model_len:
+            problem = f"{where} has {length} tokens with its prompt, and max_model_len is {self._max_model_len}"
+            raise InvalidRequest(f"{problem}. {self._lowered_limit_error}" if self._lowered_limit_error else problem)
+        request = TokenizedRequest.from_seeds(request_id, index, prompt_ids, scoring_params(params), seeds=[0])
+        request.scored_ids = self._checked_ids(f"The token_ids of {where}", token_ids)
+        return request
 
     def _resumed_request(self, request_id: str, index: int, group: Group, params: SamplingParams) -> TokenizedRequest:
         """Returns a request in which the group's aborted and unfinished samples go on, and the others stay finished."""

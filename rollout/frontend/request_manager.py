@@ -17,6 +17,7 @@ from rollout.protocol.errors import RolloutError
 from rollout.protocol.outputs import Completion, SampleDelta
 from rollout.protocol.request_tracker import OutputStream, RequestTracker
 from rollout.protocol.requests import SampleState, TokenizedRequest, to_started
+from rollout.protocol.sampling_params import SamplingParams
 from rollout.protocol.worker import Cancel, Outputs, Request, Submit
 
 _SAMPLES_AT_ONCE = 128  # that get their tokens in one turn of the event loop
@@ -38,13 +39,17 @@ class _RunningSample:
     call: _Call
     index: int  # in its call
     request_id: str
-    detokenizer: Detokenizer | None
-    length_error: str | None  # what it ends with in place of "length", if a limit that nobody set would cut it
-    num_tokens: int  # not counting those in `held`
+    detokenizer: Detokenizer | None = None
+    length_error: str | None = None  # what it ends with in place of "length", if a limit that nobody set would cut it
+    num_tokens: int = 0  # not counting those in `held`
     may_stop: Mapping[int, bool] | None = None  # which tokens may complete one of its stop strings
     held: SampleDelta | None = None  # the tokens that have come, and have not been detokenised
     gathered: SampleDelta | None = None  # the detokenised ones, for a caller that wants whole samples
     is_new: bool = True  # none of its tokens has come yet
+    is_scoring: bool = False
+    # If set, this is only the score of that sample's prompt, and its caller knows nothing of it.
+    scores_prompt_of: "_RunningSample | None" = None
+    prompt_logprobs: list[float | None] | None = None  # until they go with its first delta
 
     def add_text_and_stop(self, delta: SampleDelta) -> None:
         """Adds to a delta what workers do not know: its text, its stop, and whose limit has cut it."""
@@ -150,11 +155,41 @@ class RequestManager:
         messages = []
         for request in requests:
             first_id = self._next_sample_id
-            to_run = self._register_samples(call, request)
-            if to_run:
-                self._sample_ids[request.request_id] = range(first_id, self._next_sample_id)
-                messages.append(self._core_request(request, to_run, first_id, call.streams_tokens))
+            register = self._register_samples if request.scored_ids is None else self._register_score
+            to_run = register(call, request)
+            if not to_run:
+                continue
+            if request.params.prompt_logprobs and to_run[0] is request.samples[0] and not to_run[0].output.token_ids:
+                messages += self._register_prompt_score(request, self._running[first_id])
+            messages.append(self._core_request(request, to_run, first_id, call.streams_tokens))
+            self._sample_ids[request.request_id] = range(first_id, self._next_sample_id)
         return messages
+
+    def _track(self, sample: _RunningSample) -> int:
+        """Gives a sample its id, and returns that."""
+        sample_id = self._next_sample_id
+        self._next_sample_id += 1
+        self._running[sample_id] = sample
+        sample.call.sample_ids.append(sample_id)
+        return sample_id
+
+    def _register_score(self, call: _Call, request: TokenizedRequest) -> list[SampleState]:
+        """Does for a score what `_register_samples` does for samples."""
+        (index,) = call.stream.add(request)
+        if not request.scored_ids:
+            call.stream.put(SampleDelta(index=index, finish_reason="length"))
+            return []
+        self._track(_RunningSample(call, index, request.request_id, is_scoring=True))
+        return request.samples
+
+    def _register_prompt_score(self, request: TokenizedRequest, first_sibling: _RunningSample) -> list[Request]:
+        """Returns the score that gives a request its `prompt_logprobs`. The scheduler runs it before the samples."""
+        if len(request.prompt_ids) == 1:
+            first_sibling.prompt_logprobs = [None]
+            return []
+        score = _RunningSample(first_sibling.call, -1, request.request_id, scores_prompt_of=first_sibling)
+        params = SamplingParams()
+        return [Request(self._track(score), request.prompt_ids, params, [0], [[]], set(), streamed=False, score_from=1)]
 
     def _register_samples(self, call: _Call, request: TokenizedRequest) -> list[SampleState]:
         """Gives sample ids to the samples that have to run, and returns them. It ends the others at once."""
@@ -187,9 +222,7 @@ class RequestManager:
             else:
                 if self._tokenizer and request.params.stop:
                     running.may_stop = self._tokenizer.may_stop(request.params.stop)
-                self._running[self._next_sample_id] = running
-                call.sample_ids.append(self._next_sample_id)
-                self._next_sample_id += 1
+                self._track(running)
                 to_run.append(sample)
         return to_run
 
@@ -212,14 +245,15 @@ class RequestManager:
     ) -> Request:
         """Returns the compact form in which a request goes to the engine core."""
         params = request.params
-        if params.prompt_logprobs and to_run[0] is not request.samples[0]:  # the first sibling scores for all
-            params = replace(params, prompt_logprobs=False)
         if params.tools or params.chat_template_kwargs:  # or they would travel to every worker with every sample
             params = replace(params, tools=None, chat_template_kwargs=None)
         stop_ids = set(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= self._eos_ids
         seeds = [sample.seed for sample in to_run]
+        if request.scored_ids:
+            prompt_ids = request.prompt_ids
+            return Request(first_id, prompt_ids, params, seeds, [request.scored_ids], stop_ids, False, len(prompt_ids))
         outputs = [sample.output.token_ids for sample in to_run]
         streamed = streams_tokens or bool(params.stop)  # only the frontend can find a stop string
         return Request(first_id, request.prompt_ids, params, seeds, outputs, stop_ids, streamed)
@@ -255,6 +289,10 @@ class RequestManager:
     def _hold_delta(self, delta: SampleDelta, urgent: list[int]) -> None:
         sample = self._running.get(delta.index)
         if sample is None:
+            return
+        if sample.scores_prompt_of:
+            sample.scores_prompt_of.prompt_logprobs = [None, *delta.logprobs] if delta.logprobs else None
+            self._forget(delta.index)
             return
         if sample.held is None:
             self._start_holding(sample, delta, urgent)
@@ -300,6 +338,8 @@ class RequestManager:
             delta = sample.held
             sample.held = None
             delta.index = sample.index
+            delta.prompt_logprobs = sample.prompt_logprobs
+            sample.prompt_logprobs = None
             core_still_runs_it = not delta.finish_reason
             sample.add_text_and_stop(delta)
             if sample.gathered:
@@ -313,7 +353,8 @@ class RequestManager:
             if delta.finish_reason:
                 if core_still_runs_it:
                     stopped_by_string.append(sample_id)
-                self._workers.observer.sample_ended(delta.finish_reason, sample.num_tokens)
+                if not sample.is_scoring:
+                    self._workers.observer.sample_ended(delta.finish_reason, sample.num_tokens)
                 self._forget(sample_id)
         if stopped_by_string and not self._workers.ended.done():
             self._workers.ask_core(Cancel(stopped_by_string, "stop"))

@@ -51,6 +51,9 @@ class Generate(Command[None]):
     stream: Literal["samples", "tokens"] | None = None
     refuse_if_asleep: bool = False
     least_epoch: Count = 0  # an engine with older weights refuses
+    scored_ids: list[list[int]] | None = (
+        None  # for each prompt, the tokens that its one sample scores and does not draw
+    )
 
     def __post_init__(self) -> None:
         if self.num_samples > MAX_SAMPLES:
@@ -58,6 +61,8 @@ class Generate(Command[None]):
 
     @property
     def num_samples(self) -> int:
+        if self.scored_ids is not None:
+            return len(self.prompts)
         params = self.params if isinstance(self.params, list) else [self.params] * len(self.prompts)
         pairs = zip(self.prompts, params, strict=False)  # the input processor refuses lists of different lengths
         return sum(len(prompt.samples) if isinstance(prompt, Group) else each.n for prompt, each in pairs)

@@ -38,6 +38,7 @@ class TokenizedRequest:
     prompt_ids: list[int]
     params: SamplingParams
     samples: list[SampleState]
+    scored_ids: list[int] | None = None  # if set, its one sample scores these tokens, and draws none
 
     @classmethod
     def from_seeds(
@@ -76,6 +77,11 @@ class TokenizedRequest:
         return Group(self.to_samples())
 
 
+def scored_ids_of(requests: list[TokenizedRequest]) -> list[list[int]] | None:
+    """Returns `Generate.scored_ids` for some of the requests of one call."""
+    return [request.scored_ids for request in requests if request.scored_ids is not None] or None
+
+
 def to_started(requests: list[TokenizedRequest]) -> Started:
     """Returns the first event of the call that runs `requests`, which is also the reply to `Prepare`."""
     return Started([sample for request in requests for sample in request.to_samples()])
@@ -89,5 +95,6 @@ def from_started(started: Started, command: Generate) -> list[TokenizedRequest]:
         if index not in requests:
             params = command.params_of(index)
             requests[index] = TokenizedRequest(sample.request_id, index, sample.prompt_ids, params, samples=[])
+            requests[index].scored_ids = None if command.scored_ids is None else command.scored_ids[index]
         requests[index].samples.append(SampleState.from_sample(sample))
     return list(requests.values())

@@ -52,7 +52,7 @@ class StepPlan(msgspec.Struct, tag=True):
 
     # One entry for each output:
     output_sources: np.ndarray = _NO_VALUES  # its row
-    forced: np.ndarray = _NO_VALUES  # a prompt token to score, or `DRAW`
+    forced: np.ndarray = _NO_VALUES  # a token to score, or `DRAW`
 
     # Each is a source and a target, and in one list nothing is both. Pages from `SchedulerConfig.pages` up have no KV.
     early_page_copies: list[tuple[int, int]] = []  # copied before the pass, and after all of the step before

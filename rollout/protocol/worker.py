@@ -69,6 +69,7 @@ class Request(msgspec.Struct, array_like=True):
     outputs: list[list[int]]  # the tokens that each already has
     stop_ids: set[int]
     streamed: bool
+    score_from: int = 0  # if set, nothing is drawn, and the tokens from this position on are scored
 
 
 class Submit(Message[None]):

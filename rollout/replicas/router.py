@@ -13,7 +13,7 @@ from rollout.protocol.commands import Generate, GetStatus, Progress, Started
 from rollout.protocol.errors import EngineUnavailable, InvalidState, RolloutError
 from rollout.protocol.outputs import Completion, SampleDelta
 from rollout.protocol.request_tracker import OutputStream, RequestTracker
-from rollout.protocol.requests import TokenizedRequest, from_started
+from rollout.protocol.requests import TokenizedRequest, from_started, scored_ids_of
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.replicas.affinity import Affinity, prefix_hashes_of
 from rollout.replicas.replica_set import Replica, ReplicaSet
@@ -79,6 +79,7 @@ class _Relay:
             prompts=[request.tokenized.to_group() for request in requests],
             params=[request.params for request in requests],
             request_ids=[request.tokenized.request_id for request in requests],
+            scored_ids=scored_ids_of([request.tokenized for request in requests]),
             stream=call.stream_mode,
             least_epoch=replica.status.epoch,  # in case it has been restarted since it said so
         )
@@ -109,6 +110,13 @@ class _Relay:
                 raise EngineUnavailable(delta.error)
             delta.index = self._call_indices[delta.index]
             on_delta(delta)
+
+
+def _routing_hash(request: TokenizedRequest) -> int:
+    """Returns a number that is equal for requests that should share a replica."""
+    if request.scored_ids and len(request.prompt_ids) == 1:  # whole texts, which have only a BOS in common
+        return prompt_hash_of(request.scored_ids)
+    return prompt_hash_of(request.prompt_ids)
 
 
 def _has_room(replica: Replica) -> bool:
@@ -162,7 +170,7 @@ class Router:
             for tokenized in from_started(started, command):
                 indices = list(call.stream.add(tokenized))
                 call.outputs += [sample.output for sample in tokenized.samples]
-                request = _RoutedRequest(call, tokenized, indices, prompt_hash_of(tokenized.prompt_ids))
+                request = _RoutedRequest(call, tokenized, indices, _routing_hash(tokenized))
                 self._find_home(request)
                 requests.append(request)
             ordered = self._length_predictor.longest_first((request.prompt_hash, request) for request in requests)

@@ -31,9 +31,7 @@ class CacheCoordinator:
         """Returns the longest cached prefix that a waiting sequence can go on from. It changes nothing."""
         length = len(sequence.tokens)
         cache_salt = self._limits.cache_salt(length, sequence.max_length) if self._limits.cache_salt else None
-        # A token whose logits are needed has to be computed, even if its KV is cached.
-        num_reusable_tokens = 0 if sequence.scores_prompt else length - 1
-        return (self.states or self.kv).match_prefix(sequence.tokens, num_reusable_tokens, cache_salt)
+        return (self.states or self.kv).match_prefix(sequence.tokens, sequence.first_output_position, cache_salt)
 
     def is_still_blocked(self, sequence: Sequence, headroom: int) -> bool:
         """Returns whether a sequence still lacks the memory that it lacked, which saves looking its prefix up again.

@@ -2,14 +2,15 @@
 
 import itertools
 
-from rollout.protocol.step import DRAW, StepOutput
+from rollout.protocol.step import StepOutput
 from rollout.protocol.worker import Outputs
+from rollout.scheduler.scoring import ScoringSequence
 from rollout.scheduler.sequence import NO_SLOT, Sequence
 from rollout.scheduler.step_builder import StepBuilder
 
 
 class OutputProcessor:
-    """Appends one step's tokens and prompt scores to their sequences, and notes what the scheduler must do next."""
+    """Appends one step's tokens and scores to their sequences, and notes what the scheduler must do next."""
 
     def __init__(self, step: StepBuilder, output: StepOutput, weight_version: int) -> None:
         self._step = step
@@ -17,8 +18,8 @@ class OutputProcessor:
         self.report = Outputs([], version=weight_version)  # what the sequences that go on have to send
         self.num_generated_tokens = 0
         self.draft_owners: list[Sequence] = []  # of each draft token that was accepted
-        # The sequences that cannot go on, with the error of each that has failed. The others have drawn a stop token
-        # or have reached their `stop_length`.
+        # The sequences that cannot go on, with the error of each that has failed. The others have drawn a stop token,
+        # have reached their `stop_length`, or have all their scores.
         self.stopped: dict[Sequence, str | None] = {}
 
     def run(self) -> None:
@@ -55,8 +56,8 @@ class OutputProcessor:
     def _is_next_token(self, sequence: Sequence, index: int) -> bool:
         """Returns whether an output is its sequence's next token, and deals with it if not.
 
-        It is not if it follows the last token or a wrong draft token, if its logits were not finite, or if it scores
-        the prompt.
+        It is not if it follows the last token or a wrong draft token, if its logits were not finite, or if it is a
+        score.
         """
         if sequence in self.stopped:
             return False
@@ -70,8 +71,9 @@ class OutputProcessor:
         if self._output.tokens[index] < 0:
             self.stopped[sequence] = f"The logits after position {position} are not finite"
             return False
-        if step.plan.forced.item(index) != DRAW:
-            assert sequence.prompt_logprobs is not None
-            sequence.prompt_logprobs.append(self._output.logprobs[index])
+        if isinstance(sequence, ScoringSequence):
+            sequence.add_score(self._output, index)
+            if sequence.is_complete:
+                self.stopped[sequence] = None
             return False
         return True

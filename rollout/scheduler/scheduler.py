@@ -4,7 +4,6 @@ Each sample is a sequence of its own, and nothing here groups them. Sequences wi
 prefix cache, whether they came as siblings or as separate requests.
 """
 
-import math
 from array import array
 from collections import deque
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from rollout.scheduler.cache_coordinator import CacheCoordinator
 from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
+from rollout.scheduler.scoring import ScoringSequence
 from rollout.scheduler.sequence import NO_SLOT, Sequence
 from rollout.scheduler.sliding_window_manager import SlidingWindowManager
 from rollout.scheduler.speculation import Drafter
@@ -95,8 +95,10 @@ class Scheduler:
         return any(sequence.has_output for sequence in (*self._running.by_id.values(), *self._waiting.by_id.values()))
 
     def lengths_of_running(self, only_with_output: bool) -> dict[int, int]:
-        """Returns the number of tokens, prompt included, of each running sample by its id."""
-        return {s.id: len(s.tokens) for s in self._running.by_id.values() if s.has_output or not only_with_output}
+        """Returns the number of tokens, prompt included, of each running sample and the oldest score, by id."""
+        running = self._running.by_id.values()
+        samples = [s for s in running if s.has_output or not (only_with_output or s.is_scoring)]
+        return {s.id: len(s.tokens) for s in samples + self._running_scores()[:1]}
 
     def is_waiting_for_next_token(self, sample_id: int, length: int) -> bool:
         """Returns whether a sample still has `length` tokens. It is false if it has ended, or waits for pages."""
@@ -112,12 +114,20 @@ class Scheduler:
         hashed_requests = [(prompt_hash_of(request.prompt_ids), request) for request in requests]
         for prompt_hash, request in self._length_predictor.longest_first(hashed_requests):
             prompt = array("i", request.prompt_ids)
+            if request.score_from:
+                self._add_score(ScoringSequence(request, prompt, prompt_hash, self.limits.max_model_len))
+                continue
             for sibling in range(len(request.seeds)):
                 sequence = Sequence(request, sibling, prompt, prompt_hash, self.limits.max_model_len)
                 self._waiting.by_id[sequence.id] = sequence
                 self.counters.prompt_tokens += sequence.prompt_length
                 if sibling == 0:
                     self._cache.expect(sequence)
+
+    def _add_score(self, sequence: ScoringSequence) -> None:
+        self._waiting.by_id[sequence.id] = sequence
+        self.counters.prompt_tokens += len(sequence.tokens)
+        self._cache.expect(sequence)
 
     def end(self, ids: Iterable[int], reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
         """Finishes samples with the tokens that they have. Ids that are already gone are skipped."""
@@ -141,6 +151,17 @@ class Scheduler:
     def end_all(self, reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
         """Finishes every sample, running or waiting, with the tokens that it has."""
         return self.end([*self._running.by_id, *self._waiting.by_id], reason, error)
+
+    def abort_samples(self) -> list[SampleDelta]:
+        """Aborts all but the scores, which have no partial result to return."""
+        sequences = (*self._running.by_id.values(), *self._waiting.by_id.values())
+        return self.end([sequence.id for sequence in sequences if not sequence.is_scoring], "abort")
+
+    def restart_scores(self) -> None:
+        """Puts the running scores back at the head of the queue, so that none mixes two versions of the weights."""
+        assert not self._pending
+        for sequence in reversed(self._running_scores()):
+            self._requeue(sequence)
 
     def close_admission(self) -> None:
         """Keeps samples that are added from now on in the queue, until `open_admission`."""
@@ -268,54 +289,57 @@ class Scheduler:
         """Goes on with unfinished prefills, and then admits sequences from the queue.
 
         Nothing is admitted behind an unfinished prefill, which is what lets equal prompts always merge. The exception
-        is a prompt that is being scored: each of its tokens needs a row of logits, so it takes many more steps.
+        is a score: each of its tokens needs a row of logits, so it takes many more steps. Samples may pass it, and it
+        then leaves them half of those rows.
         """
-        prefilling = self._running.prefilling
-        scoring = next((sequence for sequence in prefilling if sequence.scores_prompt), None)
-        others = [sequence for sequence in prefilling if sequence is not scoring]
-        if scoring:
-            has_company = bool(others or self._next_beside_scoring(scoring))
-            is_complete = self._schedule_prefill_chunk(step, scoring, takes_half=has_company)
-            if is_complete:
-                scoring = None
+        scores = [sequence for sequence in self._running.prefilling if sequence.is_scoring]
+        others = [sequence for sequence in self._running.prefilling if not sequence.is_scoring]
+        if scores and (others or self._next_beside_scoring(scores)):
+            step.max_outputs_with_scores -= (self.limits.max_running - step.num_decodes) // 2
+        scores = [sequence for sequence in scores if not self._schedule_score_chunk(step, sequence)]
         for sequence in others:
             if not self._schedule_prefill_chunk(step, sequence):
                 return
         if self._out_of_pages:
             return
         while True:
-            candidate = self._next_beside_scoring(scoring) if scoring else self._waiting.head()
+            candidate = self._next_beside_scoring(scores) if scores else self._waiting.head()
             if candidate is None or not self._admit(step, candidate):
                 return
 
-    def _schedule_prefill_chunk(self, step: StepBuilder, sequence: Sequence, takes_half: bool = False) -> bool:
-        """Adds as many of a sequence's uncomputed tokens as the step has room for. Returns whether that was all.
-
-        With `takes_half`, it leaves half of the free rows of logits to the sequences that follow it.
-        """
-        tokens = sequence.tokens
-        free_rows = self.limits.step_tokens - step.num_rows
-        free_outputs = self.limits.max_running - len(step.output_owners)
-        if takes_half:
-            free_outputs = math.ceil(free_outputs / 2)
-
+    def _schedule_prefill_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
+        """Adds as many of a sequence's uncomputed tokens as the step has room for. Returns whether that was all."""
+        length = len(sequence.tokens)
         start = self._running.num_computed_tokens(sequence)
-        max_stop = self._cache.states.max_chunk_stop(sequence) if self._cache.states else len(tokens)
-        stop = min(max_stop, start + free_rows)
-        forced: list[int] = []
-        if sequence.scores_prompt:
-            stop = min(stop, start + free_outputs)
-            forced = tokens[start + 1 : stop + 1].tolist()  # each row scores the token after it
-        elif free_outputs == 0:
-            stop = min(stop, len(tokens) - 1)
-        if stop == len(tokens):
-            forced.append(DRAW)
+        max_stop = self._max_chunk_stop(sequence)
+        stop = min(max_stop, start + self.limits.step_tokens - step.num_rows)
+        if len(step.output_owners) == self.limits.max_running:
+            stop = min(stop, length - 1)
+        self._add_chunk(step, sequence, start, stop, [DRAW] if stop == length else [])
+        return stop == max_stop >= length - 1  # a last token that is left over joins the next step's decodes
 
+    def _schedule_score_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
+        """Adds as many of a score's rows as the step has room for. Returns whether that was all that it could take."""
+        start = self._running.num_computed_tokens(sequence)
+        first_output = max(start, sequence.first_output_position)
+        wanted_stop = len(sequence.tokens) - 1  # its last token leads to no other
+        if sequence.params.repetition_penalty != 1:  # the sampler must have seen each token before it scores the next
+            wanted_stop = first_output + 1
+        free_rows = self.limits.step_tokens - step.num_rows
+        free_outputs = max(0, step.max_outputs_with_scores - len(step.output_owners))
+        stop = min(wanted_stop, self._max_chunk_stop(sequence), start + free_rows, first_output + free_outputs)
+        if stop > start:
+            self._add_chunk(step, sequence, start, stop, sequence.tokens[first_output + 1 : stop + 1].tolist())
+        return stop == wanted_stop
+
+    def _max_chunk_stop(self, sequence: Sequence) -> int:
+        return self._cache.states.max_chunk_stop(sequence) if self._cache.states else len(sequence.tokens)
+
+    def _add_chunk(self, step: StepBuilder, sequence: Sequence, start: int, stop: int, forced: list[int]) -> None:
         step.add_prefill_rows(sequence, start, stop, forced)
         self._cache.publish_chunk(sequence, start, stop)
         self._running.advance_prefill(sequence, stop)
         self.counters.computed_tokens += stop - start
-        return stop == max_stop >= len(tokens) - 1  # a last token that is left over joins the next step's decodes
 
     def _admit(self, step: StepBuilder, sequence: Sequence) -> bool:
         """Starts a waiting sequence if there is room. Returns whether another may follow it in this step."""
@@ -343,13 +367,15 @@ class Scheduler:
         if not match.is_ready:  # it joins the next step
             self._running.advance_prefill(sequence, match.num_tokens)
             return True
+        if sequence.is_scoring:
+            return self._schedule_score_chunk(step, sequence)
         return self._schedule_prefill_chunk(step, sequence)
 
-    def _next_beside_scoring(self, scoring: Sequence) -> Sequence | None:
-        """Returns the first waiting sequence that may start while this one's prompt is being scored."""
-        if len(self._running) > _FRACTION_BESIDE_SCORING * self.limits.max_running:
+    def _next_beside_scoring(self, scores: list[Sequence]) -> Sequence | None:
+        """Returns the first waiting sample that may start while these scores are unfinished."""
+        if len(self._running) - len(scores) >= _FRACTION_BESIDE_SCORING * self.limits.max_running:
             return None
-        return self._waiting.first_beside_scoring(scoring)
+        return self._waiting.first_beside_scoring(scores)
 
     # Taking a step's output.
 
@@ -393,6 +419,8 @@ class Scheduler:
         """Takes a sequence that cannot go on out of the batch. Returns its delta, if one is due."""
         if error:
             return self.end([sequence.id], "error", error)
+        if sequence.is_scoring:
+            return self.end([sequence.id], "length")
         if sequence.tokens[-1] in sequence.stop_ids:
             return self.end([sequence.id], "stop")
         if len(sequence.tokens) == sequence.max_length:
@@ -406,6 +434,9 @@ class Scheduler:
         self._cache.free(sequence, self._running.num_computed_tokens(sequence))
         self._running.remove(sequence)
         sequence.note_version(self._weight_version)
+
+    def _running_scores(self) -> list[Sequence]:
+        return [sequence for sequence in self._running.by_id.values() if sequence.is_scoring]
 
     def _preempt_newest(self) -> None:
         self._requeue(next(reversed(self._running.by_id.values())))

@@ -18,6 +18,8 @@ class Sequence:
     Tokens and logprobs are arrays, which are quick to copy and which the garbage collector need not walk.
     """
 
+    is_scoring = False
+
     def __init__(
         self, request: Request, sibling: int, prompt: "array[int]", prompt_hash: int, max_model_len: int
     ) -> None:
@@ -38,13 +40,8 @@ class Sequence:
         self.logprobs = array("d")  # of its last tokens: those that this engine has drawn
         self.num_learned_logprobs = 0  # those that the drafter has taken
         self.num_reported_logprobs = 0  # those that have been sent, or are in `_unsent`
-        self.prompt_logprobs: list[float | None] | None = None
-        if params.prompt_logprobs and sibling == 0:  # siblings share a prompt, so only the first one scores it
-            self.prompt_logprobs = [None]
         # Whether its output has more than tokens and their logprobs.
-        self.has_details = bool(
-            self.prompt_logprobs or params.top_logprobs or params.returns_mask or params.return_routed_experts
-        )
+        self.has_details = bool(params.top_logprobs or params.returns_mask or params.return_routed_experts)
         self._unsent = self._empty_delta()
 
         # While it runs:
@@ -61,9 +58,9 @@ class Sequence:
         return len(self.tokens) > self.prompt_length
 
     @property
-    def scores_prompt(self) -> bool:
-        """Whether its prefill must give a logprob for each token of the prompt."""
-        return self.prompt_logprobs is not None and not self.has_output
+    def first_output_position(self) -> int:
+        """The first position whose logits it needs. That one has to be computed, even if its KV is cached."""
+        return len(self.tokens) - 1
 
     @property
     def details_are_due(self) -> bool:
@@ -82,14 +79,10 @@ class Sequence:
         self.stop_length = self.max_length
         if len(self.tokens) <= restart_length:
             self.stop_length = min(self.max_length, restart_length + 1)
-        if self.scores_prompt:
-            self.prompt_logprobs = [None]  # scores from before a preemption are computed again
 
     def add_details(self, output: StepOutput, index: int) -> None:
         """Keeps what else it has asked for of the token just appended, which was a step's output `index`."""
         unsent = self._unsent
-        if self.prompt_logprobs and self.num_output_tokens == 1:
-            unsent.prompt_logprobs = self.prompt_logprobs
         if unsent.top_logprobs is not None:
             unsent.top_logprobs.append(output.top_logprobs[index])
         if unsent.sampling_mask is not None:

@@ -23,6 +23,7 @@ class StepBuilder:
         self.num_rows = 0
         self.num_decodes = 0
         self.verifies_drafts = False
+        self.max_outputs_with_scores = max_running  # scores are added only until the step has this many outputs
         # By slot: what stands for the token that this step draws, in the next step's rows. It is 0 if there is none.
         self.placeholders = np.zeros(max_running, np.int32)
         self._max_running = max_running
@@ -37,11 +38,12 @@ class StepBuilder:
     def add_new_sequence(self, sequence: Sequence) -> None:
         """Announces a sequence that has just been given a slot and pages."""
         needs_history = sequence.params.repetition_penalty != 1
+        num_known_tokens = sequence.first_output_position + 1
         new_sequence = NewSequence(
             slot=sequence.slot,
             params=sequence.params,
             seed=sequence.seed,
-            history=sequence.tokens.tolist() if needs_history else [],
+            history=sequence.tokens[:num_known_tokens].tolist() if needs_history else [],
             prompt_length=sequence.prompt_length,
             length=len(sequence.tokens),
             max_length=sequence.max_length,

@@ -27,12 +27,19 @@ class WaitingQueue:
         first = next(iter(self.by_id.values()), None)
         return first if first and self._may_admit(first) else None
 
-    def first_beside_scoring(self, scoring: Sequence) -> Sequence | None:
-        """Returns the first sequence that may start while this one's prompt is being scored."""
+    def first_beside_scoring(self, scores: list[Sequence]) -> Sequence | None:
+        """Returns the first sample that may pass these unfinished scores, and those that wait.
+
+        None passes a score of its own prompt. It finds that prompt cached afterwards, and its `prompt_logprobs` are
+        there before its first token.
+        """
+        scored_prompts = {score.prompt_hash for score in scores}
         for sequence in itertools.islice(self.by_id.values(), _LOOKAHEAD):
             if not self._may_admit(sequence):
                 return None
-            if not sequence.scores_prompt and sequence.prompt_hash != scoring.prompt_hash:
+            if sequence.is_scoring:
+                scored_prompts.add(sequence.prompt_hash)
+            elif sequence.prompt_hash not in scored_prompts:
                 return sequence
         return None
 

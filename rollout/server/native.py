@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from rollout.client.collector import SampleCollector, deltas_of
+from rollout.client.collector import all_samples, deltas_of
 from rollout.protocol.codec import JSON, MSGPACK, Failed, Finished, Format
 from rollout.protocol.commands import (
     Abort,
@@ -24,6 +24,7 @@ from rollout.protocol.commands import (
 )
 from rollout.protocol.errors import EngineUnavailable, Failure, RolloutError
 from rollout.protocol.outputs import Sample, SampleDelta, SyncReport
+from rollout.protocol.scoring import Scores, ScoreSequences, scores_of
 from rollout.protocol.sync_commands import (
     GetSchema,
     LoadFromDisk,
@@ -65,7 +66,7 @@ CALLS: dict[type[Command], Access] = {
     LoadFromDisk: "admin",
 }
 
-CommandT = TypeVar("CommandT", bound=Command)
+CommandT = TypeVar("CommandT", bound=Command | ScoreSequences)
 
 
 class Samples(msgspec.Struct):
@@ -136,10 +137,16 @@ async def generate(request: web.Request) -> web.StreamResponse:
     async with state.engine.generation(command) as events:
         if command.stream:
             return await _stream(request, state.engine, events)
-        collector = SampleCollector()
-        async for event in events:
-            collector.add(event)
-        return _reply(request, Samples(collector.samples))
+        return _reply(request, Samples(await all_samples(events)))
+
+
+async def score(request: web.Request) -> web.Response:
+    """Answers with the score of each sequence."""
+    command = await _read_command(request, ScoreSequences)
+    state = await state_of(request)
+    await state.versions.wait_until_servable()
+    async with state.engine.generation(command.to_generate()) as events:
+        return _reply(request, Scores(scores_of(await all_samples(events))))
 
 
 async def _stream(request: web.Request, engine: AdmissionController, events: Events) -> web.StreamResponse:
@@ -181,5 +188,6 @@ ROUTES = [
     Route("GET", "/health", health, "open"),
     Route("GET", GetStatus.route, partial(call, GetStatus), "api", reply=GetStatus.reply),
     Route("POST", Generate.route, generate, "api", Generate, Samples, generates=True),
+    Route("POST", ScoreSequences.route, score, "api", ScoreSequences, Scores, generates=True),
     *(Route("POST", kind.route, partial(call, kind), access, kind, kind.reply) for kind, access in CALLS.items()),
 ]

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 
 from rollout.protocol.commands import Abort, Command, FlushCache, Pause, Sleep
 from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.scoring import ScoreSequences
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_CHOICES: dict[type[Command], dict[str, tuple[str, ...]]] = {
+_CHOICES: dict[type, dict[str, tuple[str, ...]]] = {
     Pause: {"mode": ("keep", "abort"), "clear_cache": tuple(_BOOLEANS)},
     Sleep: {"level": ("1", "2"), "mode": ("keep", "abort")},
 }
 # SGLang waits for an idle engine, which a flush here does not need.
-_WITHOUT_EFFECT: dict[type[Command], set[str]] = {FlushCache: {"timeout"}}
+_WITHOUT_EFFECT: dict[type, set[str]] = {FlushCache: {"timeout"}}
 
 
-def check_query(kind: type[Command], query: Mapping[str, str]) -> None:
+def check_query(kind: type[Command | ScoreSequences], query: Mapping[str, str]) -> None:
     """Refuses a parameter that would be ignored."""
     choices = _CHOICES.get(kind, {})
     for name, value in query.items():

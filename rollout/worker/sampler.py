@@ -15,7 +15,7 @@ from rollout.kernels.ops import Ops
 from rollout.kernels.specs import Draw
 from rollout.models.base import Model
 from rollout.protocol.outputs import RoutedExperts
-from rollout.protocol.step import DRAW, NewSequence, StepOutput, StepPlan
+from rollout.protocol.step import NewSequence, StepOutput, StepPlan
 from rollout.worker.distributions import DistributionReader
 from rollout.worker.logits_exchange import LogitsExchange, exchange_blocks
 
@@ -29,8 +29,6 @@ class KeepLogprobs(IntEnum):
 
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment
-# A prompt token is scored by the plain log-softmax, whatever its sequence's settings are.
-_SCORING_SETTINGS = {Draw.TEMPERATURE: 0, Draw.PENALTY: 1, Draw.KEEP_LOGPROBS: KeepLogprobs.NONE}
 
 
 def _mix(state: np.ndarray) -> np.ndarray:
@@ -146,12 +144,7 @@ class Sampler:
         draws = self._settings.take(slots, axis=0)
         draws[:, Draw.UNIFORM] = uniforms(self._seeds.take(slots), positions)
         draws[:, Draw.FORCED] = step.forced
-        is_drawn = step.forced == DRAW
-        if not is_drawn.all():
-            for column, value in _SCORING_SETTINGS.items():
-                draws[~is_drawn, column] = value
-        top_counts = np.where(is_drawn, self._top_counts.take(slots), 0)
-        return PendingOutput(draws, top_counts, is_drawn & self._wants_mask.take(slots))
+        return PendingOutput(draws, self._top_counts.take(slots), self._wants_mask.take(slots))
 
     def load(self, new_sequences: list[NewSequence], results: PendingOutput) -> None:
         """Uploads a step's draws, and the tokens that its new sequences have seen."""

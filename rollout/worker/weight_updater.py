@@ -5,7 +5,7 @@ import time
 
 from rollout.protocol.errors import InvalidState, SyncError
 from rollout.protocol.executor import AbortWrite, BeginWrite, CommitWrite
-from rollout.protocol.outputs import FinishReason
+from rollout.protocol.outputs import SampleDelta
 from rollout.protocol.sync_commands import InFlight
 from rollout.protocol.worker import BeginSync, CommitSync, Committed, Outputs, PrepareSync, StageWeights
 from rollout.scheduler.scheduler import Scheduler
@@ -158,11 +158,11 @@ class WeightUpdater:
         if self.state is State.RESUMING:
             self._answer_if_resumed(is_suspended)
         if self.state is State.FAILED and not is_suspended:
-            self._end_samples("error", _NO_WEIGHTS_AFTER_FAILURE)
+            self._send(self._scheduler.end_all("error", _NO_WEIGHTS_AFTER_FAILURE))
 
     def _apply_in_flight_policy(self) -> None:
         if self._in_flight == "abort":
-            self._end_samples("abort")
+            self._send(self._scheduler.abort_samples())
         elif self._in_flight == "wait":
             self._scheduler.close_admission()
 
@@ -207,6 +207,7 @@ class WeightUpdater:
         self._interrupted = self._scheduler.lengths_of_running(only_with_output=keeps_kv)
         self._next_token_due = self._timer.next_token_due
         if keeps_kv:
+            self._scheduler.restart_scores()
             self._scheduler.reset_prefix_cache()
         else:
             self._scheduler.drop_kv()
@@ -229,9 +230,8 @@ class WeightUpdater:
         self._move_to(State.IDLE)
         self._answer(Committed(self._weights.version, self._staged, stall_seconds))
 
-    def _end_samples(self, reason: FinishReason, error: str | None = None) -> None:
-        """Finishes every sample, running or queued, with the tokens that it has."""
-        if deltas := self._scheduler.end_all(reason, error):
+    def _send(self, deltas: list[SampleDelta]) -> None:
+        if deltas:
             self._frontend_link.send(Outputs(deltas))
 
     def _refuse(self, error: InvalidState) -> None:

@@ -65,6 +65,8 @@ class Simulation:
         self.may_be_stale = set()  # samples that kept their KV through a sync
         self.requests = {}
         self.results = {}
+        self.scored = {}  # by sample id: the position of the first scored token, and all the tokens
+        self.prompt_scores = {}  # by sample id: the score that must have ended before its first token
         self.drawn = []  # by the last step
         self.unread = []  # the outputs of pending steps
 
@@ -74,12 +76,26 @@ class Simulation:
     def submit(self, prompt, **params):
         params = SamplingParams(**params)
         first = len(self.requests)
+        if params.prompt_logprobs and len(prompt) > 1:  # as the frontend does
+            self.score(prompt, [], score_from=1)
+            self.prompt_scores[first + 1] = first
+            first += 1
         ids = range(first, first + params.n)
         stop_ids = set() if params.ignore_eos else {STOP}
         self.scheduler.add([Request(first, prompt, params, list(ids), [[]] * params.n, stop_ids, first % 2)])
         self.requests |= dict.fromkeys(ids, (prompt, params))
         self.results |= {i: Completion() for i in ids}
         return first
+
+    def score(self, prompt, tokens, score_from=None, **params):
+        sample_id = len(self.requests)
+        score_from = score_from or len(prompt)
+        params = SamplingParams(**params)
+        self.scheduler.add([Request(sample_id, prompt, params, [sample_id], [tokens], {STOP}, False, score_from)])
+        self.requests[sample_id] = (prompt, params)
+        self.results[sample_id] = Completion()
+        self.scored[sample_id] = (score_from, prompt + tokens)
+        return sample_id
 
     def collect(self, deltas):
         for delta in deltas:
@@ -90,6 +106,7 @@ class Simulation:
         self.finish_steps(0)
         self.version += 1
         if keep:
+            self.scheduler.restart_scores()
             self.scheduler.reset_prefix_cache()
         else:
             self.scheduler.drop_kv()
@@ -122,6 +139,8 @@ class Simulation:
                 fields = {"token_ids": [token], "logprobs": [logprob], "weight_versions": [outputs.version]}
                 self.collect([SampleDelta(index=index, **fields)])
             self.collect(outputs.deltas)
+            for sample_id, score_id in self.prompt_scores.items():
+                assert self.results[score_id].finish_reason or not self.results[sample_id].token_ids
 
     def run(self, step):
         assert len(step.tokens) <= self.limits.step_tokens and len(step.forced) <= self.limits.max_running
@@ -143,7 +162,7 @@ class Simulation:
         self.spoil_empty_memory()
         outputs = list(zip(step.output_sources.tolist(), step.forced.tolist(), strict=True))
         tokens = [f if f >= 0 else next_token(prefixes[row], self.seeds[step.slots[row]]) for row, f in outputs]
-        logprobs = [-float(len(prefixes[row]) + (1000 * self.version if f < 0 else 0)) for row, f in outputs]
+        logprobs = [-float(len(prefixes[row]) + 1000 * self.version) for row, _ in outputs]
         self.drawn = tokens
         self.unread.append(StepOutput(tokens, logprobs))
 
@@ -228,6 +247,9 @@ class Simulation:
         assert not any(self.scheduler._cache.kv._prefix_pool._ref_counts)
         assert not self.limits.states or not any(self.scheduler._cache.states._pool._ref_counts)
         for sample_id, result in self.results.items():
+            if sample_id in self.scored:
+                self.check_score(result, *self.scored[sample_id])
+                continue
             prompt, params = self.requests[sample_id]
             for index, token in enumerate(result.token_ids):
                 assert token == next_token((*prompt, *result.token_ids[:index]), sample_id)
@@ -237,5 +259,11 @@ class Simulation:
             room = min(params.max_tokens, self.limits.max_model_len - len(prompt))
             ends = {"stop": result.token_ids[-1:] == [STOP], "length": len(result.token_ids) == room, "abort": True}
             assert ends[result.finish_reason]
-            if params.prompt_logprobs and params.n == 1 and result.token_ids:
-                assert result.prompt_logprobs == [None, *range(-1, -len(prompt), -1)]
+
+    def check_score(self, result, score_from, tokens):
+        if result.finish_reason == "abort":
+            assert not result.token_ids and not result.logprobs
+            return
+        (version,) = set(result.weight_versions)
+        assert result.finish_reason == "length" and result.token_ids == tokens[score_from:]
+        assert result.logprobs == [-(length + 1000 * version) for length in range(score_from, len(tokens))]

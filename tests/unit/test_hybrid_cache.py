@@ -65,6 +65,9 @@ def play(rng, model):
             prompt += [rng.randrange(2)] * rng.randrange(4)
             options = {"prompt_logprobs": event < 0.02, "stop": rng.choice([(), "."])}
             run.submit(prompt, n=rng.choice([1, 1, 2, 4]), max_tokens=rng.choice([1, 3, 9, 25]), **options)
+            for _ in range(rng.choice([0, 0, 0, 0, 0, 0, 1, 3])):
+                tokens = [rng.randrange(3) for _ in range(rng.randint(1, limits.max_model_len - len(prompt)))]
+                run.score(prompt, tokens, repetition_penalty=rng.choice([1, 1, 2]))
         elif event < 0.24:
             unfinished = [sample_id for sample_id, result in run.results.items() if not result.finish_reason]
             run.collect(run.scheduler.end(rng.sample(unfinished, min(2, len(unfinished))), "abort"))
@@ -94,6 +97,17 @@ def test_a_group_computes_its_prompt_once(model, length, separately):
         run.submit(list(range(length)), n=1 if separately else 8, max_tokens=4, ignore_eos=True)
     run.drain()
     assert run.scheduler.counters.computed_tokens == length - 1 + 8 * 4
+
+
+@every_model
+@pytest.mark.parametrize("length", [1, 4, 5, 6, 23, 70])
+def test_scores_compute_a_shared_prompt_once_and_find_it_cached_afterwards(model, length):
+    run = roomy(model)
+    for _ in range(2):
+        for sibling in range(8):
+            run.score(list(range(length)), [sibling] * 5)
+        run.drain()
+        assert run.scheduler.counters.computed_tokens == length - 1 + len(run.results) * 5
 
 
 @pytest.mark.parametrize("model", WITH_STATES)

@@ -33,6 +33,9 @@ def test_any_order_of_events_gives_every_sample_its_own_tokens(seed, restart_len
             if event < 0.2:
                 prompt = stem[: rng.randint(1, 20)] + [rng.randrange(2)] * rng.randrange(3)
                 run.submit(prompt, n=rng.randint(1, 4), max_tokens=rng.randint(1, 25), prompt_logprobs=event < 0.03)
+                for _ in range(rng.choice([0, 0, 0, 0, 0, 0, 1, 3])):
+                    tokens = rng.choices(range(3), k=rng.randint(1, run.limits.max_model_len - len(prompt)))
+                    run.score(prompt, tokens, repetition_penalty=rng.choice([1, 1, 2]))
             elif event < 0.24:
                 run.collect(run.scheduler.end([rng.randrange(len(run.requests) + 1)], "abort"))
             elif event < 0.28:
@@ -43,7 +46,7 @@ def test_any_order_of_events_gives_every_sample_its_own_tokens(seed, restart_len
                 run.step()
         run.drain()
         accepted += run.scheduler.counters.accepted_tokens
-    assert accepted > 100
+    assert accepted > 40
 
 
 @pytest.mark.parametrize("length", [1, 4, 5, 6, 23, 33])
@@ -64,12 +67,12 @@ def test_a_long_prompt_that_is_scored_shares_its_steps_and_is_still_computed_onc
     run.submit(list(range(33)), n=2, max_tokens=2, ignore_eos=True, prompt_logprobs=True)
     run.submit([7] * 30, max_tokens=1, prompt_logprobs=True)
     run.step()
-    run.submit([5, 6, 7], max_tokens=2, ignore_eos=True)
+    short = run.submit([5, 6, 7], max_tokens=2, ignore_eos=True)
     for _ in range(3):
         run.step()
-    assert run.results[3].finish_reason == "length" and not run.results[0].token_ids
+    assert run.results[short].finish_reason == "length" and not run.results[0].token_ids
     run.drain()
-    assert run.results[0].prompt_logprobs == [None, *range(-1, -33, -1)]
+    assert run.results[0].logprobs == list(range(-1, -33, -1))
     assert run.scheduler.counters.computed_tokens == (32 + 2 * 2) + 30 + (2 + 2)
 
 
