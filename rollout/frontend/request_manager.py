@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from rollout.frontend.detokenizer import Detokenizer
 from rollout.frontend.input_processor import InputProcessor
+from rollout.frontend.observer import EndedSample
 from rollout.frontend.stream_pacer import StreamPacer
 from rollout.frontend.tokenizer import Tokenizer
 from rollout.frontend.worker_client import WorkerClient
 from rollout.protocol.commands import Generate, Progress, Started
 from rollout.protocol.errors import RolloutError
-from rollout.protocol.outputs import Completion, SampleDelta
+from rollout.protocol.outputs import Completion, FinishReason, SampleDelta
 from rollout.protocol.request_tracker import OutputStream, RequestTracker
 from rollout.protocol.requests import SampleState, TokenizedRequest, to_started
 from rollout.protocol.sampling_params import SamplingParams
@@ -38,10 +39,10 @@ class _RunningSample:
 
     call: _Call
     index: int  # in its call
-    request_id: str
+    request: TokenizedRequest
     detokenizer: Detokenizer | None = None
     length_error: str | None = None  # what it ends with in place of "length", if a limit that nobody set would cut it
-    num_tokens: int = 0  # not counting those in `held`
+    token_ids: list[int] = field(default_factory=list)  # that its caller has, for the observer
     may_stop: Mapping[int, bool] | None = None  # which tokens may complete one of its stop strings
     held: SampleDelta | None = None  # the tokens that have come, and have not been detokenised
     gathered: SampleDelta | None = None  # the detokenised ones, for a caller that wants whole samples
@@ -50,6 +51,10 @@ class _RunningSample:
     # If set, this is only the score of that sample's prompt, and its caller knows nothing of it.
     scores_prompt_of: "_RunningSample | None" = None
     prompt_logprobs: list[float | None] | None = None  # until they go with its first delta
+    version: int | None = None  # of the last of `token_ids`
+
+    def ended(self, reason: FinishReason) -> EndedSample:
+        return EndedSample(self.request.prompt_ids, self.request.params, self.token_ids, reason, self.version)
 
     def add_text_and_stop(self, delta: SampleDelta) -> None:
         """Adds to a delta what workers do not know: its text, its stop, and whose limit has cut it."""
@@ -179,7 +184,7 @@ class RequestManager:
         if not request.scored_ids:
             call.stream.put(SampleDelta(index=index, finish_reason="length"))
             return []
-        self._track(_RunningSample(call, index, request.request_id, is_scoring=True))
+        self._track(_RunningSample(call, index, request, is_scoring=True))
         return request.samples
 
     def _register_prompt_score(self, request: TokenizedRequest, first_sibling: _RunningSample) -> list[Request]:
@@ -187,7 +192,7 @@ class RequestManager:
         if len(request.prompt_ids) == 1:
             first_sibling.prompt_logprobs = [None]
             return []
-        score = _RunningSample(first_sibling.call, -1, request.request_id, scores_prompt_of=first_sibling)
+        score = _RunningSample(first_sibling.call, -1, request, scores_prompt_of=first_sibling)
         params = SamplingParams()
         return [Request(self._track(score), request.prompt_ids, params, [0], [[]], set(), streamed=False, score_from=1)]
 
@@ -211,7 +216,7 @@ class RequestManager:
                 call.stream.put(ending)
                 continue
             detokenizer = self._start_detokenizer(request, output)
-            running = _RunningSample(call, index, request.request_id, detokenizer, length_error, len(output.token_ids))
+            running = _RunningSample(call, index, request, detokenizer, length_error, output.token_ids.copy())
             if room <= 0:
                 error = self._no_room_error(request, length_error)
                 call.stream.put(SampleDelta(index=index, finish_reason="error", error=error))
@@ -346,7 +351,9 @@ class RequestManager:
                 sample.gathered.add(delta)
             unsent = sample.gathered or delta
             if delta.finish_reason or sample.call.streams_tokens:
-                sample.num_tokens += len(unsent.token_ids)
+                sample.token_ids += unsent.token_ids
+                if unsent.weight_versions:
+                    sample.version = unsent.weight_versions[-1]
                 sample.call.stream.put(unsent)
             else:
                 sample.gathered = unsent
@@ -354,7 +361,7 @@ class RequestManager:
                 if core_still_runs_it:
                     stopped_by_string.append(sample_id)
                 if not sample.is_scoring:
-                    self._workers.observer.sample_ended(delta.finish_reason, sample.num_tokens)
+                    self._workers.observer.sample_ended(sample.ended(delta.finish_reason))
                 self._forget(sample_id)
         if stopped_by_string and not self._workers.ended.done():
             self._workers.ask_core(Cancel(stopped_by_string, "stop"))
@@ -376,7 +383,7 @@ class RequestManager:
 
     def _forget(self, sample_id: int) -> None:
         """Drops a sample that its call's stream no longer counts as unfinished."""
-        request_id = self._running.pop(sample_id).request_id
+        request_id = self._running.pop(sample_id).request.request_id
         if not self._tracker.is_running(request_id):
             self._sample_ids.pop(request_id, None)
 

@@ -289,6 +289,7 @@ class SyncCoordinator:
             verified=sync.matches_sender,
             stall_seconds=committed.stall_seconds,
             epoch=self.epoch,
+            change=committed.change,
         )
         is_aborting = sync.state is State.ABORTING
         sync.move_to(State.COMMITTED)

@@ -120,6 +120,13 @@ class Sample(Completion, kw_only=True):
     seed: int
 
 
+class WeightChange(msgspec.Struct):
+    """How far new weights are from those before, as estimated from a sample of their values."""
+
+    share: float  # of the values that differ
+    relative_norm: float  # the norm of the difference, over that of the weights
+
+
 class SyncReport(msgspec.Struct, kw_only=True):
     """What a committed sync has sent, and what it has cost."""
 
@@ -131,6 +138,7 @@ class SyncReport(msgspec.Struct, kw_only=True):
     verified: bool  # the sender's checksums matched
     stall_seconds: float  # how much later running samples got their next token
     epoch: int = 0  # `Status.epoch` from this commit on
+    change: WeightChange | None = None  # of the adapter, if one is served. It is None if there was no such one before
 
 
 class ModelInfo(msgspec.Struct, kw_only=True):

@@ -6,7 +6,7 @@ import msgspec
 
 from rollout.protocol.errors import Failure
 from rollout.protocol.options import EngineOptions
-from rollout.protocol.outputs import ModelInfo, SampleDelta, Status
+from rollout.protocol.outputs import ModelInfo, SampleDelta, Status, WeightChange
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.protocol.sync_commands import InFlight, Schema, Slice
 from rollout.utils.zmq_endpoints import ZmqEndpoints
@@ -156,6 +156,7 @@ class Committed(msgspec.Struct):
     version: int
     staged: bool
     stall_seconds: float
+    change: WeightChange | None = None
 
 
 class CommitSync(Message[Committed]):

@@ -7,7 +7,9 @@ import msgspec
 from torch import Tensor
 
 from rollout.kernels.ops import Ops
+from rollout.protocol.outputs import WeightChange
 from rollout.protocol.sync_commands import Schema
+from rollout.weights.change import ChangeMeter
 from rollout.weights.layout import Layout, WeightSet, dtype_name
 from rollout.weights.lora import AdapterCopy, keeps_adapter, with_adapter
 from rollout.weights.transaction import Transaction
@@ -29,6 +31,8 @@ class WeightStore:
         self.adapter: AdapterCopy | None = None
         self.transaction: Transaction | None = None
         self._staged_adapter: AdapterCopy | None = None
+        self._base_meter = ChangeMeter()
+        self._adapter_meter = ChangeMeter()
         self._layout = layout
         self._ops = ops
 
@@ -64,6 +68,11 @@ class WeightStore:
             self._replace_adapter(transaction.adapter)
         if transaction.target is not self.live:
             self._make_live(transaction.target, written & weight_names)
+
+    def measure_change(self) -> WeightChange | None:
+        """Returns how much the live adapter, or without one the live weights, have changed since the last call."""
+        of_base = self._base_meter.measure(self.live.arena)
+        return self._adapter_meter.measure(self.adapter.arena) if self.adapter else of_base
 
     def abort(self) -> bool:
         """Drops the open sync, if there is one. Returns whether the live weights are intact."""

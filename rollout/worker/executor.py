@@ -7,6 +7,7 @@ import zmq
 
 from rollout.protocol.errors import InvalidState
 from rollout.protocol.executor import Collect, MemoryChange, Plan, RecordGraphs
+from rollout.protocol.outputs import WeightChange
 from rollout.protocol.step import StepOutput, StepPlan, decode_array, encode_array
 from rollout.worker.heartbeat import HeartbeatSender
 from rollout.worker.memory_manager import MemoryManager
@@ -88,6 +89,10 @@ class Executor:
             self._send(RecordGraphs())
             self._worker.apply_between_steps(RecordGraphs())
         return is_intact
+
+    def measure_change(self) -> WeightChange | None:
+        """Returns how much the commit that has just been made has changed rank 0's weights."""
+        return self._worker.memory.measure_change()
 
     def _send(self, plan: Plan) -> None:
         if self._followers:

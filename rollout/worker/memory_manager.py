@@ -22,6 +22,7 @@ from rollout.protocol.executor import (
     RestoreMemory,
     StageApart,
 )
+from rollout.protocol.outputs import WeightChange
 from rollout.weights.layout import WeightSet, weight_blocks
 from rollout.weights.store import WeightStore
 from rollout.worker.cache_growth import CacheGrowth, GpuMemory
@@ -58,6 +59,10 @@ class MemoryManager:
     def needs_recording(self) -> bool:
         """Whether the graphs are stale, and the buffers are there to record new ones on."""
         return self._runner.has_stale_graphs and not self._buffers_released
+
+    def measure_change(self) -> WeightChange | None:
+        """Returns how much the commit that has just been made has changed this rank's weights."""
+        return self._store.measure_change()
 
     def apply(self, change: MemoryChange) -> bool:
         """Makes a change and waits for all ranks. Returns False if it has left any rank's live weights half written."""

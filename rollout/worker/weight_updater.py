@@ -5,7 +5,7 @@ import time
 
 from rollout.protocol.errors import InvalidState, SyncError
 from rollout.protocol.executor import AbortWrite, BeginWrite, CommitWrite
-from rollout.protocol.outputs import SampleDelta
+from rollout.protocol.outputs import SampleDelta, WeightChange
 from rollout.protocol.sync_commands import InFlight
 from rollout.protocol.worker import BeginSync, CommitSync, Committed, Outputs, PrepareSync, StageWeights
 from rollout.scheduler.scheduler import Scheduler
@@ -76,6 +76,7 @@ class WeightUpdater:
         self._unanswered: BeginSync | PrepareSync | CommitSync | None = None
         self._interrupted: dict[int, int] = {}  # each sample's length at the commit, by id
         self._next_token_due = 0.0
+        self._change: WeightChange | None = None
 
     @property
     def is_syncing(self) -> bool:
@@ -202,6 +203,7 @@ class WeightUpdater:
 
     def _finish_commit(self, message: CommitSync) -> None:
         self._executor.apply_between_steps(CommitWrite())
+        self._change = self._executor.measure_change()
         self._weights.commit(message.version, message.epoch, message.checksums)
         keeps_kv = self._in_flight == "keep"
         self._interrupted = self._scheduler.lengths_of_running(only_with_output=keeps_kv)
@@ -228,7 +230,7 @@ class WeightUpdater:
                 return
             stall_seconds = max(0.0, time.perf_counter() - self._next_token_due)
         self._move_to(State.IDLE)
-        self._answer(Committed(self._weights.version, self._staged, stall_seconds))
+        self._answer(Committed(self._weights.version, self._staged, stall_seconds, self._change))
 
     def _send(self, deltas: list[SampleDelta]) -> None:
         if deltas:

@@ -11,10 +11,10 @@ import requests
 import torch
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
-from support import PROMPTS, advance, generating, ranks_under, serving, wait_until
+from support import PROMPTS, VOCAB, advance, generating, ranks_under, serving, wait_until
 
 from rollout import SamplingParams, SyncError
-from rollout.protocol.outputs import ReplicaStatus, SyncReport
+from rollout.protocol.outputs import ReplicaStatus, SyncReport, WeightChange
 from rollout.server.app import make_app
 from rollout.server.monitoring.recorder import Monitor
 from trainer_bridge import RolloutClient
@@ -29,6 +29,36 @@ def metrics(server):
         sample for family in text_string_to_metric_families(get(server, "/metrics").text) for sample in family.samples
     )
     return {" ".join([each.name.removeprefix("rollout_"), *each.labels.values()]): each.value for each in samples}
+
+
+def test_a_sync_reports_how_much_it_has_changed(engine, model):
+    assert engine.update_weights(model).change == WeightChange(0, 0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(torch.where(torch.rand(parameter.shape) < 0.1, 0.5, 1))
+    engine.sleep(discard_weights=True)
+    change = engine.update_weights(model).change
+    assert (change.share, change.relative_norm) == pytest.approx((0.1, 0.5 * 0.1**0.5), rel=0.2)
+
+
+def test_each_version_has_its_figures_and_a_group_can_be_read(server, client, model, other):
+    params = SamplingParams(max_tokens=5, ignore_eos=True, seed=0)
+    client.update_weights(model, version=71)
+    varied = client.generate(PROMPTS, replace(params, n=3))
+    client.update_weights(other, version=72)
+    client.generate(PROMPTS[:1], replace(params, n=4, temperature=0))  # an evaluation
+    for _ in range(3):  # a group whose samples are sent one by one, as verl does
+        (equal,) = client.generate([[8, 9]], params)
+    list(client.stream([[3]], replace(params, n=2, ignore_eos=False, stop_token_ids=range(VOCAB))))
+
+    figures = metrics(server)
+    names = ("samples", "equal_groups", "cut_off", "changed_weights")
+    assert [figures[f"version_{name} 71"] for name in names] == [9, 0, 1, 0]
+    assert [figures[f"version_{name} 72"] for name in names] == [5, 0.5, 0.6, 1]
+    group = get(server, "/recent_group").json()
+    assert (group["version"], group["prompt"]) == (72, "8 9")
+    assert [sample["text"] for sample in group["samples"]] == [" ".join(map(str, equal.token_ids))] * 3
+    assert len(varied) == 9
 
 
 def test_metrics_and_the_log_tell_what_happened(server, client, model):

@@ -53,6 +53,10 @@ def test_it_follows_a_run_and_keeps_text_as_text(page, tiny_folder, model):
         expect(page.locator("h1")).to_have_text(MARKUP)
         client.generate(PROMPTS, SamplingParams(n=2, max_tokens=7, ignore_eos=True))
         expect(page.locator("#lengths")).to_contain_text("Last 6 samples: median 7")
+        expect(page.locator("#cut_off")).to_have_text("100%")
+        expect(page.locator("#equal_groups")).to_have_text("0%")
+        page.locator("#read").click()
+        expect(page.locator("#group pre")).to_have_count(3)
         with generating(client, [[7] * 2048], SamplingParams(n=100, ignore_eos=True)):
             expect(page.locator("#state")).to_have_text("Generating")
             client.update_weights(model, version=41)
@@ -62,11 +66,16 @@ def test_it_follows_a_run_and_keeps_text_as_text(page, tiny_folder, model):
             expect(tile(page, "Running")).to_have_text(f"{status.running} / {status.waiting}")
             assert float(tile(page, "Prefix sharing").inner_text().rstrip("×")) > 1
             expect(tile(page, "Weight version")).to_have_text("41")
+            expect(page.locator("#changed_weights")).to_have_text("0%")
         sync_id = requests.post(f"{server.url}/sync/begin", json={}, timeout=20).json()["sync_id"]
         requests.post(f"{server.url}/sync/commit", json={"sync_id": sync_id}, timeout=20)
         requests.post(f"{server.url}/sync/from_disk", json={"folder": f"{tiny_folder}/{MARKUP}"}, timeout=20)
         expect(page.locator("#syncs")).to_contain_text(f"{MARKUP} is not a folder")
-        assert page.locator("img, h1 b, td b").count() == 0
+        group = {"version": 1, "prompt": MARKUP, "samples": [{"text": MARKUP, "tokens": 1, "reason": "stop"}]}
+        page.route("**/recent_group", lambda route: route.fulfill(json=group))
+        page.locator("#read").click()
+        expect(page.locator("#group pre")).to_have_text([MARKUP] * 2)
+        assert page.locator("img, h1 b, td b, pre b").count() == 0
         for chart in ("throughput", "samples", "kv"):
             assert [page.locator(f"#{chart} .mark.{kind}").count() for kind in ("sync", "bad")] == [1, 2]
             # In one call, since the page replaces its lines every second.
@@ -96,7 +105,7 @@ def test_it_follows_a_run_and_keeps_text_as_text(page, tiny_folder, model):
         server.terminate()
         expect(page.locator("#state")).to_have_text("Unreachable")
         expect(page.locator("#main")).to_have_class("old")
-        assert set(page.urls) == {f"{server.url}/", f"{server.url}/history"}
+        assert set(page.urls) == {f"{server.url}/", f"{server.url}/history", f"{server.url}/recent_group"}
     with serving(tiny_folder, "--device", "cpu", "--port", server.url.rsplit(":", 1)[1], "--api-key", KEY):
         expect(page.locator("#state")).to_have_text("Locked")
         page.set_viewport_size({"width": 1200, "height": 860})  # which redraws
@@ -124,6 +133,7 @@ def test_it_asks_for_the_key_and_shows_a_stalled_rank_and_a_dead_replica(page, t
             page.locator("#key").fill(key)
             page.locator("#key").press("Enter")
             expect(page.locator("body")).to_contain_text(state)
+        assert requests.get(f"{server.url}/recent_group", timeout=20).status_code == 401
         page.reload()
         expect(page.locator("#ranks td", has_text="healthy")).to_have_count(2)
         with RolloutClient(server.url, api_key=KEY) as client:

@@ -79,6 +79,9 @@ class Rig:
         num_outputs = len(self.pending_steps.popleft().output_sources)
         return StepOutput([1] * num_outputs, [0.0] * num_outputs)
 
+    def measure_change(self):
+        return None
+
     def apply_between_steps(self, change):
         assert not self.pending_steps
         if isinstance(change, BeginWrite) and not self.has_room:

@@ -12,11 +12,12 @@ from aiohttp import web
 from msgspec.structs import asdict, replace
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from rollout.frontend.observer import Observer
+from rollout.frontend.observer import EndedSample, Observer
 from rollout.protocol.commands import GetStatus
 from rollout.protocol.errors import Failure, RolloutError
 from rollout.protocol.outputs import FinishReason, Status, SyncReport
 from rollout.server.admission import AdmissionController
+from rollout.server.monitoring.versions import VersionHistory
 
 log = logging.getLogger("rollout")
 
@@ -76,6 +77,7 @@ class Monitor(Observer):
         self.status: Status | None = None
         self.points: deque[Point] = deque(maxlen=_MAX_POINTS)
         self.samples: deque[tuple[int, FinishReason]] = deque(maxlen=4096)
+        self.versions = VersionHistory()
         self._syncs: dict[str, _Sync] = {}  # the latest, by id
         self._has_uncounted_syncs = asyncio.Event()
         self._totals = dict.fromkeys(_COUNTED, 0)  # they never fall, as a restarted replica's do
@@ -107,12 +109,16 @@ class Monitor(Observer):
         if self._following:
             self._following.cancel()
 
-    def sample_ended(self, reason: FinishReason, tokens: int) -> None:
-        self.samples.append((tokens, reason))
-        self._lengths_of(reason).observe(tokens)
+    def sample_ended(self, sample: EndedSample) -> None:
+        length = len(sample.token_ids)
+        self.samples.append((length, sample.finish_reason))
+        self._lengths_of(sample.finish_reason).observe(length)
+        self.versions.add_sample(sample)
 
     def sync_committed(self, sync_id: str, report: SyncReport) -> None:
         sync = self._sync_with(sync_id)
+        if not sync.report:
+            self.versions.add_sync(report)
         sync.report = _slowest(sync.report, report) if sync.report else report
         self._note_reply(sync)
 

@@ -1,15 +1,20 @@
 """Serves what the monitor has recorded, as Prometheus metrics and as a status page."""
 
+import asyncio
 import base64
 import hashlib
 import time
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 
+from rollout.frontend.observer import EndedSample
+from rollout.frontend.tokenizer import Tokenizer
 from rollout.protocol.commands import GetHealth
 from rollout.server.monitoring.recorder import MONITOR
+from rollout.server.monitoring.versions import VersionFigures
 from rollout.server.route import Route, json_reply
 from rollout.server.state import state_of
 
@@ -34,6 +39,17 @@ _GAUGES = {
     "syncing": "1 while a sync is open",
     "has_weights": "0 while generation waits for a complete sync",
 }
+_VERSION_GAUGES = {
+    "samples": "Samples that have ended under the version",
+    "entropy": "The mean entropy of their tokens",
+    "logprob": "The mean logprob of their tokens",
+    "equal_groups": "The share of groups whose samples are all equal",
+    "cut_off": "The share of samples that a length limit has cut off",
+    "changed_weights": "The share of weights that the version's sync has changed",
+    "weight_change": "The norm of that change, over the norm of the weights",
+}
+_EXPORTED_VERSIONS = 16  # a scrape may be several syncs after the last one
+_SHOWN_TOKENS = 4096  # of a prompt or a sample
 
 
 async def _page(_: web.Request) -> web.Response:
@@ -53,9 +69,45 @@ async def _history(request: web.Request) -> web.Response:
         "points": list(monitor.points),
         "syncs": monitor.syncs(),
         "samples": list(monitor.samples),
+        "versions": monitor.versions.figures(),
     }
     replicas = await state.engine.call(GetHealth())
     return json_reply({"model": state.model_name, "replicas": replicas} | history)
+
+
+def _text_of(token_ids: list[int], tokenizer: Tokenizer | None) -> str:
+    """Returns the text of tokens, or their ids if there is no tokenizer. The middle of a long one is left out."""
+    num_left_out = len(token_ids) - _SHOWN_TOKENS
+    if num_left_out > 0:
+        start = _text_of(token_ids[: _SHOWN_TOKENS // 2], tokenizer)
+        end = _text_of(token_ids[-_SHOWN_TOKENS // 2 :], tokenizer)
+        return f"{start}\n[{num_left_out} tokens are left out]\n{end}"
+    if tokenizer is None:
+        return " ".join(map(str, token_ids))
+    return tokenizer.vocabulary.decode([token for token in token_ids if token < tokenizer.vocabulary.size])
+
+
+def _readable(group: list[EndedSample], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    samples = [
+        {"text": _text_of(sample.token_ids, tokenizer), "tokens": len(sample.token_ids), "reason": sample.finish_reason}
+        for sample in group
+    ]
+    return {"version": group[0].version, "prompt": _text_of(group[0].prompt_ids, tokenizer), "samples": samples}
+
+
+async def _recent_group(request: web.Request) -> web.Response:
+    """Serves the text of a group that has ended lately, or null if there is none."""
+    state = await state_of(request)
+    group = request.app[MONITOR].versions.recent_group().copy()
+    return json_reply(await asyncio.to_thread(_readable, group, state.tokenizer) if group else None)
+
+
+def _add_version_gauges(versions: list[VersionFigures], registry: CollectorRegistry) -> None:
+    for name, meaning in _VERSION_GAUGES.items():
+        gauge = Gauge(f"rollout_version_{name}", meaning, ["version"], registry=registry)
+        for figures in versions[-_EXPORTED_VERSIONS:]:
+            if (value := getattr(figures, name)) is not None:
+                gauge.labels(figures.version).set(value)
 
 
 async def _metrics(request: web.Request) -> web.Response:
@@ -66,6 +118,7 @@ async def _metrics(request: web.Request) -> web.Response:
     gauges = CollectorRegistry()
     for name, meaning in _GAUGES.items():
         Gauge(f"rollout_{name}", meaning, registry=gauges).set(getattr(monitor.status, name))
+    _add_version_gauges(monitor.versions.figures(), gauges)
     serving = Gauge("rollout_replica_serving", "0 if it is down or waits for a sync", ["replica"], registry=gauges)
     still_seconds = Gauge(
         "rollout_rank_still_seconds", "Since it last answered and advanced", ["replica", "rank"], registry=gauges
@@ -81,5 +134,6 @@ async def _metrics(request: web.Request) -> web.Response:
 MONITORING_ROUTES = [
     Route("GET", "/", _page, "open", reply=str),
     Route("GET", "/history", _history, "page"),
+    Route("GET", "/recent_group", _recent_group, "page"),
     Route("GET", "/metrics", _metrics, "api", reply=str),
 ]
