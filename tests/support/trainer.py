@@ -153,14 +153,15 @@ def sharded_parts():
     from support.sharded_models import sharded
 
     dist.init_process_group("gloo")
-    for family, targets in (("qwen2_moe", "all-linear"), ("phi3", "all-linear")):
+    on_experts = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    for family, settings in {"qwen2_moe": on_experts, "gpt_oss": on_experts, "phi3": {}}.items():
         with RolloutClient.launch(sharded(build(family, 1), "fsdp2"), tp_size=2) as client:
             for seed, style in enumerate(("fsdp2", "fsdp1-lora")):
                 client.update_weights(sharded(build(family, seed), style))
-                whole, own = (adapted(build(family, seed), target_modules=targets) for _ in range(2))
+                whole, own = (adapted(build(family, seed), **settings) for _ in range(2))
                 report = client.update_weights(sharded(own, style))
-                if family == "phi3":  # a fused weight's lora_A goes with each part
-                    assert report.bytes == trained_bytes(whole) + 2 * 3 * 4 * 48 * 4
+                repeated = 2 * 3 * 4 * 48 * 4 if family == "phi3" else 0  # a fused weight's lora_A goes with each part
+                assert report.bytes == trained_bytes(whole) + repeated
                 assert_serves(client, whole)
                 dist.barrier()
     dist.destroy_process_group()
