@@ -14,6 +14,7 @@ if "--rehearse" in sys.argv:
 
 import numpy as np
 import torch
+from rollout.kernels.specs import SamplerTables
 from graph_timing import graph_seconds
 from h100_clock import Constants
 
@@ -148,11 +149,11 @@ class Probes:
         settings = {Draw.TEMPERATURE: 1, Draw.TOP_P: 1, Draw.PENALTY: 1, Draw.UNIFORM: 0.5, Draw.FORCED: -1}
         draws = torch.tensor([[settings.get(column, 0) for column in Draw]] * num_rows, dtype=torch.float64)
         draws = draws.to(self._device)
-        seen = torch.zeros(logits.shape, dtype=torch.uint8, device=self._device)
+        tables = SamplerTables.zeros(*logits.shape, self._device)
         tokens = torch.zeros(num_rows, dtype=torch.int32, device=self._device)
-        logprobs = torch.zeros(num_rows, device=self._device)
+        results = torch.zeros(2, num_rows, device=self._device)
         rows = RowCount(self._device, num_rows)
-        return logits.nbytes / self._seconds(lambda: ops.sample(rows, logits, draws, seen, tokens, logprobs))
+        return logits.nbytes / self._seconds(lambda: ops.sample(rows, logits, draws, tables, tokens, *results))
 
 
 def main():

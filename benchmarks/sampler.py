@@ -23,7 +23,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from rollout import SamplingParams
 from rollout.kernels.backends import ops_for
 from rollout.kernels.batch import Batch, RowCount
-from rollout.kernels.specs import Draw
+from rollout.kernels.specs import Draw, SamplerTables
 from rollout.models.sharding import Shard
 from rollout.protocol.step import DRAW, NewSequence, StepPlan
 from rollout.worker import sampler as sampler_module
@@ -42,12 +42,12 @@ def count_passes(exponent, top_k, top_p):
     """Returns how many times the kernel reads a row of logits."""
     settings = {Draw.TEMPERATURE: 1, Draw.TOP_K: top_k, Draw.TOP_P: top_p, Draw.PENALTY: 1, Draw.FORCED: -1}
     draws = torch.tensor([[settings.get(column, 0) for column in Draw]], dtype=torch.float64)
-    seen = torch.zeros(1, VOCAB_SIZE, dtype=torch.uint8)
-    results = (torch.zeros(1, dtype=torch.int32), torch.zeros(1))
+    tables = SamplerTables.zeros(1, VOCAB_SIZE, CPU)
+    results = (torch.zeros(1, dtype=torch.int32), *torch.zeros(2, 1))
     ops = ops_for("triton", CPU, torch.float32, 1, False)
     load = InterpreterBuilder.create_masked_load
     with mock.patch.object(InterpreterBuilder, "create_masked_load", autospec=True, side_effect=load) as loads:
-        ops.sample(RowCount(CPU, 1), logits_row(exponent)[None], draws, seen, *results)
+        ops.sample(RowCount(CPU, 1), logits_row(exponent)[None], draws, tables, *results)
     return sum(np.count_nonzero(call.args[2].data) for call in loads.call_args_list) // VOCAB_SIZE
 
 

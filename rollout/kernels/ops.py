@@ -14,6 +14,7 @@ from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import PlannedCopy
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.specs import (
+    SamplerTables,
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
     Activation,
@@ -306,12 +307,22 @@ class Ops(ABC):
 
     @abstractmethod
     def sample(
-        self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor
+        self,
+        num_rows: RowCount,
+        logits: Tensor,
+        draws: Tensor,
+        tables: SamplerTables,
+        tokens: Tensor,
+        logprobs: Tensor,
+        entropies: Tensor,
     ) -> None:
         """Picks a token for each row as `draws` says, or -1 where a logit is not finite.
 
-        `logits` is [rows, vocab_size], and is overwritten. `draws` is [rows, len(Draw)]. `seen` is uint8
-        [max_running, vocab_size]: a row with a penalty reads its slot's row of it and marks the new token.
+        `logits` is [rows, vocab_size], and is overwritten. `draws` is [rows, len(Draw)]. Logits go through the biases,
+        the repetition, frequency and presence penalties and the temperature, and the entropy is taken there. The
+        filters follow: the allowed tokens, of which there must be one, and then top-k, top-p and min-p.
+
+        A row with a penalty counts its new token in `tables.seen`. A forced token that a filter cuts has logprob -inf.
         Tokens that tie with the last one kept by top-k or top-p are kept too.
         """
 

@@ -12,6 +12,8 @@ from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights, reference_g
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
 from rollout.kernels.specs import (
+    SamplerTables,
+    MAX_SEEN,
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
     Activation,
@@ -91,6 +93,18 @@ def _rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     low, high = x.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _adjusted_logits(logits: Tensor, draw: list[float], tables: SamplerTables) -> Tensor:
+    """Returns [vocab_size] logits after the biases and the penalties."""
+    slot = int(draw[Draw.SLOT])
+    num_biases = int(draw[Draw.NUM_BIASES])
+    logits = logits.index_add(0, tables.bias_ids[slot, :num_biases], tables.biases[slot, :num_biases].double())
+    seen = tables.seen[slot].double()
+    penalised = torch.where(logits > 0, logits / draw[Draw.PENALTY], logits * draw[Draw.PENALTY])
+    logits = torch.where(seen > 0, penalised, logits)
+    penalised = logits - (seen - 1) * draw[Draw.FREQUENCY_PENALTY] - draw[Draw.PRESENCE_PENALTY]
+    return torch.where(seen > 1, penalised, logits)
 
 
 def _filtered_logprobs(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
@@ -388,30 +402,38 @@ class ReferenceOps(PlainLayout):
         reference_gated_delta_net(batch, spec, projected, weights, eps, conv_states, recurrent_states, out)
 
     def sample(
-        self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor
+        self,
+        num_rows: RowCount,
+        logits: Tensor,
+        draws: Tensor,
+        tables: SamplerTables,
+        tokens: Tensor,
+        logprobs: Tensor,
+        entropies: Tensor,
     ) -> None:
         for row, draw in enumerate(draws[:num_rows].tolist()):
-            scores = logits[row].double()
-            temperature = draw[Draw.TEMPERATURE]
-            penalty = draw[Draw.PENALTY]
-            history = seen[int(draw[Draw.SLOT])]
-            if penalty != 1:
-                penalised = torch.where(scores > 0, scores / penalty, scores * penalty)
-                scores = torch.where(history > 0, penalised, scores)
+            scores = _adjusted_logits(logits[row].double(), draw, tables)
             if not scores.isfinite().all():
                 tokens[row] = -1
                 continue
+            temperature = draw[Draw.TEMPERATURE]
+            unfiltered = _filtered_logprobs(scores, temperature, top_k=0, top_p=1, min_p=0)
+            entropies[row] = torch.special.entr(unfiltered.exp()).sum()
+            if draw[Draw.ALLOWED]:
+                ids = torch.arange(len(scores), device=scores.device)
+                words = tables.allowed[int(draw[Draw.ALLOWED]) - 1]
+                scores = scores.where((words[ids // 32] >> ids % 32) & 1 == 1, -math.inf)
             filters = (int(draw[Draw.TOP_K]), draw[Draw.TOP_P], draw[Draw.MIN_P])
             distribution = _filtered_logprobs(scores, temperature, *filters)
             token = _pick_token(distribution, scores, draw)
-            if draw[Draw.UNFILTERED]:
-                is_kept = (distribution > -math.inf) | (draw[Draw.KEEP_LOGPROBS] > 1)
-                unfiltered = _filtered_logprobs(scores, temperature, top_k=0, top_p=1, min_p=0)
-                distribution = unfiltered.where(is_kept, -math.inf)
             tokens[row] = token
-            logprobs[row] = distribution[token]
-            if penalty != 1:
-                history[token] = 1
+            logprobs[row] = (unfiltered if draw[Draw.UNFILTERED] else distribution)[token]
+            if draw[Draw.PENALTY] != 1 or draw[Draw.PRESENCE_PENALTY] or draw[Draw.FREQUENCY_PENALTY]:
+                seen = tables.seen[int(draw[Draw.SLOT])]
+                seen[token] = seen[token].clamp(1, MAX_SEEN - 1) + 1
+            if draw[Draw.UNFILTERED]:
+                is_kept = (scores if draw[Draw.KEEP_LOGPROBS] > 1 else distribution) > -math.inf
+                distribution = unfiltered.where(is_kept, -math.inf)
             if draw[Draw.KEEP_LOGPROBS]:
                 logits[row] = distribution
 

@@ -15,6 +15,7 @@ from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import packed_words
 from rollout.kernels.reference import ReferenceOps
 from rollout.kernels.specs import (
+    SamplerTables,
     COPY_STATS_FIELDS,
     GROUP_ROWS,
     PLAIN_EXPERTS,
@@ -320,13 +321,17 @@ class _Trial:
         settings = {Draw.TEMPERATURE: 0.5, Draw.TOP_K: 30, Draw.TOP_P: 0.9, Draw.PENALTY: 1, Draw.FORCED: -1}
         draws = torch.tensor([[settings.get(column, 0) for column in Draw]] * _NUM_DRAWS, dtype=torch.float64)
         draws[:, Draw.UNIFORM] = torch.arange(1, _NUM_DRAWS + 1) * math.e % 1
-        seen = torch.zeros(1, vocab_size, dtype=torch.uint8, device=device)
+        draws[1, [Draw.PRESENCE_PENALTY, Draw.FREQUENCY_PENALTY, Draw.NUM_BIASES, Draw.ALLOWED]] = 1
+        tables = SamplerTables.zeros(1, vocab_size, device)
+        tables.seen[:, ::3] = 2
+        tables.biases.fill_(2)
+        tables.allowed.fill_(0b1001011)
         tokens = self._batch.tokens[:_NUM_DRAWS]
-        logprobs = torch.zeros(_NUM_DRAWS, device=device)
+        results = torch.zeros(2, _NUM_DRAWS, device=device)  # logprobs and entropies
         logits = self._buffer(vocab_size, _NUM_DRAWS, torch.float32)
-        self._ops.sample(RowCount(device, _NUM_DRAWS), logits, draws.to(device), seen, tokens, logprobs)
+        self._ops.sample(RowCount(device, _NUM_DRAWS), logits, draws.to(device), tables, tokens, *results)
         yield "sample", tokens
-        yield "sample", logprobs
+        yield "sample", results
         logits.copy_(torch.where(self._random(_NUM_DRAWS, vocab_size) > 0.5, 0.0, -math.inf))
         packed = torch.zeros(2, packed_words(vocab_size), dtype=torch.int32, device=device)
         self._ops.pack_masks(logits, torch.tensor([2, 0], device=device), packed)

@@ -5,6 +5,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 GROUP_ROWS = 32  # each matrix of a grouped weight starts on a multiple of this
@@ -214,6 +215,40 @@ class Draw(IntEnum):
     PENALTY = 4
     KEEP_LOGPROBS = 5  # overwrites the row of logits with logprobs: 1 those of the kept tokens, 2 those of all
     UNFILTERED = 6  # if set, logprobs are normalised over all tokens, and not just over the kept ones
-    SLOT = 7  # which row of `seen` is this one's
-    UNIFORM = 8  # in [0, 1): the token is the one at this point of the cumulative distribution
-    FORCED = 9  # a token to score instead of drawing one, or -1
+    SLOT = 7  # which row of the tables by slot is this one's
+    PRESENCE_PENALTY = 8
+    FREQUENCY_PENALTY = 9
+    NUM_BIASES = 10
+    UNIFORM = 11  # in [0, 1): the token is the one at this point of the cumulative distribution
+    FORCED = 12  # a token to score instead of drawing one, or -1
+    ALLOWED = 13  # 1 + its row of `SamplerTables.allowed`, or 0 if every token is allowed
+
+
+MAX_BIASES = 1024
+MAX_SEEN = 2**15 - 1
+
+
+class SamplerTables(NamedTuple):
+    """The contiguous tables that a row of `Draw` points into."""
+
+    # [slots, vocab_size]: 0 for a token that is not in the sequence. For any other it is 1 + its count in the output,
+    # up to MAX_SEEN.
+    seen: Tensor
+    bias_ids: Tensor  # [slots, MAX_BIASES]; a slot names no id twice
+    biases: Tensor  # [slots, MAX_BIASES]
+    allowed: Tensor  # [slots, words]: bit t % 32 of word t // 32 is set if token t may be drawn
+
+    @staticmethod
+    def blocks(num_slots: int, vocab_size: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """Returns the shape and the dtype of each table."""
+        return {
+            "seen": ((num_slots, vocab_size), torch.int16),
+            "bias_ids": ((num_slots, MAX_BIASES), torch.int32),
+            "biases": ((num_slots, MAX_BIASES), torch.float32),
+            "allowed": ((num_slots, -(-vocab_size // 32)), torch.int32),
+        }
+
+    @classmethod
+    def zeros(cls, num_slots: int, vocab_size: int, device: torch.device) -> "SamplerTables":
+        blocks = cls.blocks(num_slots, vocab_size).values()
+        return cls(*(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in blocks))

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from rollout.kernels.specs import MAX_SEEN, SamplerTables
 from support.kernel_helpers import CPU, agree, blank, buffer, ints, linear, new_tally, weight
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
@@ -261,7 +262,7 @@ def test_the_self_check_covers_a_models_options(op, monkeypatch):
     assert first_wrong_kernel(ops, *model, decoder=DecoderOptions(GELU_TANH, True, True, True, {8: 4})) == op
 
 
-def sample(ops, logits, seen=None, **settings):
+def sample(ops, logits, tables=None, **settings):
     rows = len(logits)
     draws = torch.zeros(rows, len(Draw), dtype=torch.float64)
     defaults = {
@@ -274,10 +275,12 @@ def sample(ops, logits, seen=None, **settings):
     }
     for name, value in (defaults | {"uniform": torch.linspace(0.001, 0.999, rows)} | settings).items():
         draws[:, Draw[name.upper()]] = value
-    seen = (torch.zeros(logits.shape, dtype=torch.uint8) if seen is None else seen).to(ops.device, copy=True)
-    logits, tokens, logprobs = buffer(ops, logits), ints(ops, [0] * rows), torch.zeros(rows, device=ops.device)
-    ops.sample(RowCount(ops.device, rows), logits, draws.to(ops.device), seen, tokens, logprobs)
-    return tokens, logprobs, logits, seen
+    tables = tables or SamplerTables.zeros(*logits.shape, logits.device)
+    tables = SamplerTables(*(table.to(ops.device, copy=True) for table in tables))
+    logits, tokens = buffer(ops, logits), ints(ops, [0] * rows)
+    logprobs, entropies = torch.zeros(2, rows, device=ops.device)
+    ops.sample(RowCount(ops.device, rows), logits, draws.to(ops.device), tables, tokens, logprobs, entropies)
+    return tokens, logprobs, entropies, logits, tables.seen
 
 
 @pytest.mark.parametrize("vocabulary", [5, 9031])
@@ -297,13 +300,27 @@ def sample(ops, logits, seen=None, **settings):
         {"temperature": 0.7, "top_k": 3, "unfiltered": 1},
         {"top_p": 0.5, "unfiltered": 1, "keep_logprobs": 2},
         {"temperature": 1.7, "top_k": 200, "top_p": 0.8, "min_p": 0.1, "penalty": 1.3},
+        {"forced": 4, "top_k": 2},
+        {"presence_penalty": -0.5, "frequency_penalty": 2**-12, "num_biases": 4, "penalty": 1.3},
+        {"allowed": torch.arange(8)},
+        {"allowed": torch.arange(8), "temperature": 0},
+        {"allowed": torch.arange(8), "forced": 4},
+        {"allowed": torch.arange(8), "top_k": 3, "top_p": 0.9},
+        {"allowed": torch.arange(8), "top_k": 2, "unfiltered": 1, "keep_logprobs": 2},
     ],
     ids=str,
 )
 def test_sampling_matches(tuned, vocabulary, settings):
-    logits, seen = torch.randn(8, vocabulary) * 3, (torch.rand(8, vocabulary) < 0.3).byte()
+    logits = torch.randn(8, vocabulary) * 3
+    tables = SamplerTables.zeros(8, vocabulary, logits.device)
+    tables.seen[:] = torch.tensor([0, 0, 0, 1, 2, 5, MAX_SEEN])[torch.randint(7, logits.shape)]
+    tables.bias_ids[:, :5] = torch.stack([torch.randperm(vocabulary)[:5] for _ in range(8)])
+    tables.biases.normal_(0, 4)
+    tables.allowed.random_(-(2**31), 2**31)
+    tables.allowed[::2, :] = 0  # so that these rows have only the token that follows
+    tables.allowed[:, 0] |= 8
     logits[:2] = logits[:2].round()  # ties
-    agree(lambda ops: sample(ops, logits, seen, **settings), tuned(), atol=2e-5)
+    agree(lambda ops: sample(ops, logits, tables, **settings), tuned(), atol=2e-5)
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])

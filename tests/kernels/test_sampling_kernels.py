@@ -13,7 +13,7 @@ from rollout.kernels.batch import RowCount
 from rollout.kernels.cpu.masks import ids_in_bitmap
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS, packed_words
 from rollout.kernels.reference import ReferenceOps
-from rollout.kernels.specs import Draw
+from rollout.kernels.specs import Draw, SamplerTables
 
 LANES = 4096
 VOCAB_SIZE = 5 * LANES + 77
@@ -25,9 +25,9 @@ def kept_by(ops, logits, top_k, top_p):
     draws = torch.tensor([[settings.get(column, 0) for column in Draw]], dtype=torch.float64, device=ops.device)
     draws[:, Draw.FORCED] = -1
     row = buffer(ops, logits[None])
-    seen = torch.zeros(row.shape, dtype=torch.uint8, device=ops.device)
+    tables = SamplerTables.zeros(*row.shape, ops.device)
     token = torch.zeros(1, dtype=torch.int32, device=ops.device)
-    ops.sample(RowCount(ops.device, 1), row, draws, seen, token, torch.zeros(1, device=ops.device))
+    ops.sample(RowCount(ops.device, 1), row, draws, tables, token, *torch.zeros(2, 1, device=ops.device))
     return row[0].cpu() > -math.inf
 
 

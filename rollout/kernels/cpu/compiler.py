@@ -13,7 +13,14 @@ from numba.core.ccallback import CFunc
 from rollout.kernels.cpu.simd import Pointer
 from rollout.kernels.numba_cache import KernelCache
 
-_POINTERS = {"Floats": "float32", "Doubles": "float64", "Bytes": "uint8", "Ints": "int32", "Longs": "int64"}
+_POINTERS = {
+    "Floats": "float32",
+    "Doubles": "float64",
+    "Bytes": "uint8",
+    "Shorts": "int16",
+    "Ints": "int32",
+    "Longs": "int64",
+}
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 _Decorator = Callable[[Callable[..., Any]], Any]

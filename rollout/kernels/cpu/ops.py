@@ -16,6 +16,7 @@ from rollout.kernels.cpu.target import PANEL, TILE_ROWS
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import (
+    SamplerTables,
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
     Activation,
@@ -346,11 +347,18 @@ class CpuOps(Ops):
         self._run(delta_net.gated_delta_net, *arguments, chunks_per_thread=delta_net.CHUNKS_PER_THREAD)
 
     def sample(
-        self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor
+        self,
+        num_rows: RowCount,
+        logits: Tensor,
+        draws: Tensor,
+        tables: SamplerTables,
+        tokens: Tensor,
+        logprobs: Tensor,
+        entropies: Tensor,
     ) -> None:
         vocab_size = logits.shape[1]
         self._threads.reserve_scratch(sampling.scratch_values(vocab_size))
-        operands = (num_rows, logits, logits.stride(0), vocab_size, draws, seen, tokens, logprobs)
+        operands = (num_rows, logits, logits.stride(0), vocab_size, draws, *tables, tokens, logprobs, entropies)
         self._run(sampling.sample, *operands, chunks_per_thread=4)
 
     def pack_masks(self, logprobs: Tensor, rows: Tensor, out: Tensor) -> None:

@@ -1,7 +1,7 @@
-"""The sampling kernel: repetition penalty, temperature, top-k, top-p, min-p and the draw, with no sort.
+"""The sampling kernel: biases, penalties, temperature, the allowed tokens, top-k, top-p, min-p and the draw.
 
 A token's score is its logit less the row's largest, over the temperature, and its weight is e**score. Each filter comes
-down to a cutoff: the lowest score that is kept.
+down to a cutoff: the lowest score that is kept. Nothing is sorted.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ import math
 
 from rollout.kernels.cpu.compiler import helper, inlined
 from rollout.kernels.cpu.simd import (
-    Bytes,
     Doubles,
     Floats,
     Ints,
     Longs,
+    Shorts,
     exp,
+    fma,
     lane_max,
     lane_min,
     lane_sum,
@@ -27,12 +28,14 @@ from rollout.kernels.cpu.simd import (
     where_at_least,
 )
 from rollout.kernels.cpu.target import LANES
-from rollout.kernels.specs import Draw
+from rollout.kernels.specs import MAX_BIASES, MAX_SEEN, Draw
 
 BLOCK = 512  # weights are summed in float32 within a block and in float64 across blocks
 _FLOOR = -1e30  # scores are clamped here; the padding past the vocabulary lies below it
+_BANNED = -3e38  # takes the place of the logit of a token that is not allowed
 _COLUMNS = len(Draw)
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _UNFILTERED, _SLOT, _UNIFORM, _FORCED = map(int, Draw)
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _UNFILTERED, _SLOT = map(int, list(Draw)[:8])
+_PRESENCE_PENALTY, _FREQUENCY_PENALTY, _NUM_BIASES, _UNIFORM, _FORCED, _ALLOWED = map(int, list(Draw)[8:])
 
 
 def scratch_values(vocab_size: int) -> int:
@@ -64,22 +67,42 @@ def _max_logit(logits: Floats, vocab_size: int) -> float:
 
 
 @helper
-def _compute_weights(scores: Floats, size: int, cutoff: float, weights: Floats, block_sums: Floats) -> float:
-    """Writes e**score for the `scores` [size] that reach `cutoff`, and 0 for the others. Returns the sum.
+def _compute_scores(logits: Floats, vocab_size: int, peak: float, scale: float, scores: Floats, size: int) -> None:
+    for i in range(0, vocab_size, LANES):
+        store(scores + i, LANES, maximum((load(logits + i, vocab_size - i) - peak) * scale, splat(_FLOOR)))
+    for i in range(vocab_size, size):
+        scores[i] = -math.inf
 
-    `weights` is [size], and `block_sums` [size / BLOCK] gets the sum of each block.
+
+@helper
+def _compute_weights(
+    scores: Floats, size: int, cutoff: float, weights: Floats, block_sums: Floats
+) -> tuple[float, float, float]:
+    """Writes e**score for the `scores` [size] that reach `cutoff`, and 0 for the others.
+
+    `weights` is [size], and `block_sums` [size / BLOCK] gets the sum of each block. Returns the sum of the weights,
+    what that would be without a cutoff, and the entropy without a cutoff.
     """
     total = 0.0
+    uncut_total = 0.0
+    weighted_score = 0.0
     for start in range(0, size, BLOCK):
         sums = splat(0)
+        uncut_sums = splat(0)
+        weighted_scores = splat(0)
         for i in range(start, start + BLOCK, LANES):
             values = load(scores + i, LANES)
-            kept = where_at_least(values, splat(cutoff), exp(values), splat(0))
+            uncut = exp(values)
+            kept = where_at_least(values, splat(cutoff), uncut, splat(0))
             store(weights + i, LANES, kept)
             sums = sums + kept
+            uncut_sums = uncut_sums + uncut
+            weighted_scores = fma(uncut, maximum(values, splat(_FLOOR)), weighted_scores)
         block_sums[start // BLOCK] = lane_sum(sums)
         total += block_sums[start // BLOCK]
-    return total
+        uncut_total += lane_sum(uncut_sums)
+        weighted_score += lane_sum(weighted_scores)
+    return total, uncut_total, math.log(uncut_total) - weighted_score / uncut_total
 
 
 @helper
@@ -141,10 +164,23 @@ def _token_at(point: float, weights: Floats, block_sums: Floats, size: int) -> i
 
 
 @inlined
-def _apply_penalty(logits: Floats, vocab_size: int, seen: Bytes, penalty: float) -> None:
+def _apply_penalties(logits: Floats, vocab_size: int, seen: Shorts, draw: Doubles) -> None:
+    penalty = draw[_PENALTY]
     for i in range(vocab_size):
         if seen[i]:
             logits[i] = logits[i] / penalty if logits[i] > 0 else logits[i] * penalty
+            if seen[i] > 1:
+                logits[i] -= (seen[i] - 1) * draw[_FREQUENCY_PENALTY] + draw[_PRESENCE_PENALTY]
+
+
+@helper
+def _ban_tokens(logits: Floats, vocab_size: int, allowed: Ints) -> None:
+    """Overwrites the logits whose bits in `allowed` are not set."""
+    for start in range(0, vocab_size, 32):
+        word = allowed[start // 32]
+        if word != -1:
+            for bit in range(min(32, vocab_size - start)):
+                logits[start + bit] = logits[start + bit] if (word >> bit) & 1 else _BANNED
 
 
 @inlined
@@ -158,7 +194,7 @@ def _filter_cutoff(
         if 0 < draw[_TOP_K] < vocab_size:
             cutoff = _find_cutoff(scores, size, cutoff, weights, size * 0, draw[_TOP_K])
         if draw[_TOP_P] < 1:
-            nucleus = draw[_TOP_P] * _compute_weights(scores, size, cutoff, weights, block_sums)
+            nucleus = draw[_TOP_P] * _compute_weights(scores, size, cutoff, weights, block_sums)[0]
             cutoff = _find_cutoff(scores, size, cutoff, weights, size, nucleus)
         if draw[_MIN_P] > 0:
             cutoff = max(cutoff, math.log(draw[_MIN_P]))
@@ -174,17 +210,15 @@ def sample(
     logits_stride: int,
     vocab_size: int,
     draws: Doubles,
-    all_seen: Bytes,
+    all_seen: Shorts,
+    bias_ids: Ints,
+    biases: Floats,
+    allowed: Ints,
     token_ids: Ints,
     logprobs: Floats,
+    entropies: Floats,
 ) -> None:
-    """Picks a token for each row of logits, or -1 if a logit is not finite, and gives its logprob.
-
-    all_logits           [num_rows, vocab_size], overwritten
-    draws                [num_rows, len(Draw)]: each row's settings
-    all_seen             [num_slots, vocab_size]: the tokens that the penalty applies to
-    token_ids, logprobs  [num_rows]
-    """
+    """Does what `Ops.sample` says. The four arguments after `draws` are its `SamplerTables`."""
     size = (vocab_size + BLOCK - 1) // BLOCK * BLOCK
     scores = scratch
     weights = scratch + size
@@ -192,23 +226,32 @@ def sample(
     for row in range(chunk, num_rows[0], num_chunks):
         logits = all_logits + row * logits_stride
         draw = draws + row * _COLUMNS
-        seen = all_seen + int(draw[_SLOT]) * vocab_size
-        penalty = draw[_PENALTY]
-        temperature = draw[_TEMPERATURE]
-        if penalty != 1:
-            _apply_penalty(logits, vocab_size, seen, penalty)
-        peak = _max_logit(logits, vocab_size)
-        if math.isnan(peak):
+        slot = int(draw[_SLOT])
+        for i in range(slot * MAX_BIASES, slot * MAX_BIASES + int(draw[_NUM_BIASES])):
+            logits[bias_ids[i]] += biases[i]
+        seen = all_seen + slot * vocab_size
+        has_penalties = draw[_PENALTY] != 1 or draw[_PRESENCE_PENALTY] != 0 or draw[_FREQUENCY_PENALTY] != 0
+        if has_penalties:
+            _apply_penalties(logits, vocab_size, seen, draw)
+        uncut_peak = _max_logit(logits, vocab_size)
+        if math.isnan(uncut_peak):
             token_ids[row] = -1
             continue
 
+        temperature = draw[_TEMPERATURE]
         scale = min(1 / temperature, -_FLOOR) if temperature > 0 else 1.0
-        for i in range(0, vocab_size, LANES):
-            store(scores + i, LANES, maximum((load(logits + i, vocab_size - i) - peak) * scale, splat(_FLOOR)))
-        for i in range(vocab_size, size):
-            scores[i] = -math.inf
+        peak = uncut_peak
+        _compute_scores(logits, vocab_size, peak, scale, scores, size)
+        uncut = (0.0, 0.0, 0.0)
+        if draw[_ALLOWED]:
+            uncut = _compute_weights(scores, size, float(_FLOOR), weights, block_sums)
+            _ban_tokens(logits, vocab_size, allowed + (int(draw[_ALLOWED]) - 1) * ((vocab_size + 31) // 32))
+            peak = _max_logit(logits, vocab_size)
+            _compute_scores(logits, vocab_size, peak, scale, scores, size)
         cutoff = _filter_cutoff(draw, scores, vocab_size, size, weights, block_sums)
-        total = _compute_weights(scores, size, cutoff, weights, block_sums)
+        total, uncut_total, entropy = _compute_weights(scores, size, cutoff, weights, block_sums)
+        if draw[_ALLOWED]:
+            _, uncut_total, entropy = uncut
 
         token = int(draw[_FORCED])
         if token < 0 and temperature > 0:
@@ -218,17 +261,20 @@ def sample(
             while logits[token] < peak:
                 token += 1
 
+        log_total = _to_float32(math.log(total))
+        is_cut = scores[token] < _to_float32(cutoff) or logits[token] < _BANNED / 2
         if draw[_UNFILTERED]:
-            total = _compute_weights(scores, size, float(_FLOOR), weights, block_sums)
+            log_total = _to_float32(math.log(uncut_total) + min((uncut_peak - peak) * scale, -_FLOOR))
+        token_ids[row] = token
+        logprobs[row] = -math.inf if is_cut and not draw[_UNFILTERED] else scores[token] - log_total
+        entropies[row] = entropy
+        if has_penalties:
+            seen[token] = min(max(seen[token], 1), MAX_SEEN - 1) + 1
         if draw[_KEEP_LOGPROBS] > 1:
             cutoff = _FLOOR
-        log_total = _to_float32(math.log(total))
-        token_ids[row] = token
-        logprobs[row] = scores[token] - log_total
-        if penalty != 1:
-            seen[token] = 1
         if draw[_KEEP_LOGPROBS]:
             for i in range(0, vocab_size, LANES):
                 values = load(scores + i, LANES)
                 kept = where_at_least(values, splat(cutoff), values - log_total, splat(-math.inf))
+                kept = where_at_least(load(logits + i, vocab_size - i), splat(_BANNED / 2), kept, splat(-math.inf))
                 store(logits + i, vocab_size - i, kept)

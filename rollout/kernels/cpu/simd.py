@@ -23,6 +23,7 @@ from rollout.kernels.cpu.target import CONVERTS_FLOAT16, LANES
 Floats: TypeAlias = Any
 Doubles: TypeAlias = Any
 Bytes: TypeAlias = Any
+Shorts: TypeAlias = Any
 Ints: TypeAlias = Any
 Longs: TypeAlias = Any
 Stored: TypeAlias = Any  # points to weights, in the dtype that the kernel is compiled for

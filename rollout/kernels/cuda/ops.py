@@ -23,6 +23,7 @@ from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_til
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.reference import PlainLayout
 from rollout.kernels.specs import (
+    SamplerTables,
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
     Activation,
@@ -498,12 +499,19 @@ class TritonOps(PlainLayout):
         self._delta_net_for(batch).run(spec, projected, weights, eps, conv_states, recurrent_states, workspace, out)
 
     def sample(
-        self, num_rows: RowCount, logits: Tensor, draws: Tensor, seen: Tensor, tokens: Tensor, logprobs: Tensor
+        self,
+        num_rows: RowCount,
+        logits: Tensor,
+        draws: Tensor,
+        tables: SamplerTables,
+        tokens: Tensor,
+        logprobs: Tensor,
+        entropies: Tensor,
     ) -> None:
         vocab_size = logits.shape[1]
         block = min(_SAMPLING_BLOCK, next_power_of_2(vocab_size))
         num_blocks = next_power_of_2(cdiv(vocab_size, block))
-        operands = (num_rows.on_device, logits, logits.stride(0), draws, seen, tokens, logprobs)
+        operands = (num_rows.on_device, logits, logits.stride(0), draws, *tables, tokens, logprobs, entropies)
         sampling.sample[(int(num_rows),)](*operands, vocab_size, block, num_blocks, num_warps=16)
 
     def pack_masks(self, logprobs: Tensor, rows: Tensor, out: Tensor) -> None:

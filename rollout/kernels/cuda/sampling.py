@@ -12,15 +12,18 @@ import triton
 import triton.language as tl
 
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
-from rollout.kernels.specs import Draw
+from rollout.kernels.specs import MAX_BIASES, MAX_SEEN, Draw
 
 _COLUMNS = tl.constexpr(len(Draw))
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _UNFILTERED, _SLOT, _UNIFORM, _FORCED = (
-    tl.constexpr(int(column)) for column in Draw
-)
+_INDICES = [tl.constexpr(int(column)) for column in Draw]
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _UNFILTERED, _SLOT = _INDICES[:8]
+_PRESENCE_PENALTY, _FREQUENCY_PENALTY, _NUM_BIASES, _UNIFORM, _FORCED, _ALLOWED = _INDICES[8:]
+_MAX_BIASES = tl.constexpr(MAX_BIASES)
+_MAX_SEEN = tl.constexpr(MAX_SEEN)
 _HEAD_WORDS = tl.constexpr(HEAD_WORDS)
 _LISTED_IDS = tl.constexpr(LISTED_IDS)
 _FLOOR = tl.constexpr(-(2.0**100))  # scores are clamped here; the padding past the vocabulary lies below it
+_BANNED = tl.constexpr(-3e38)  # takes the place of the logit of a token that is not allowed
 
 
 @triton.jit
@@ -41,14 +44,20 @@ def _block_sums(
     VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     NUM_BLOCKS: tl.constexpr,
-) -> tl.tensor:
-    """Returns [NUM_BLOCKS] in float64: for each block of tokens, the weight of those that reach `cutoff`."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the weight that reaches `cutoff` in each block, as [NUM_BLOCKS] float64, and the entropy of all tokens."""
     sums = tl.zeros((NUM_BLOCKS,), tl.float64)
+    uncut_sums = tl.zeros((BLOCK,), tl.float32)
+    weighted_scores = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB_SIZE, BLOCK):
         scores = _scores(logits, start + tl.arange(0, BLOCK), peak, scale, VOCAB_SIZE)
-        weight = tl.sum(tl.where(scores >= cutoff, tl.exp(scores), 0.0))
+        uncut = tl.exp(scores)
+        weight = tl.sum(tl.where(scores >= cutoff, uncut, 0.0))
         sums = tl.where(tl.arange(0, NUM_BLOCKS) == start // BLOCK, weight.to(tl.float64), sums)
-    return sums
+        uncut_sums += uncut
+        weighted_scores += uncut * tl.maximum(scores, _FLOOR)
+    uncut_total = tl.sum(uncut_sums)
+    return sums, tl.log(uncut_total) - tl.sum(weighted_scores) / uncut_total
 
 
 @triton.jit
@@ -192,17 +201,64 @@ def _index_at(weights: tl.tensor, point: tl.tensor, SIZE: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _apply_penalty(
-    logits: tl.tensor, seen: tl.tensor, penalty: tl.tensor, VOCAB_SIZE: tl.constexpr, BLOCK: tl.constexpr
+def _add_biases(logits: tl.tensor, bias_ids: tl.tensor, biases: tl.tensor, num_biases: tl.tensor) -> None:
+    index = tl.arange(0, _MAX_BIASES)
+    is_used = index < num_biases
+    targets = logits + tl.load(bias_ids + index, mask=is_used, other=0)
+    values = tl.load(targets, mask=is_used, other=0.0) + tl.load(biases + index, mask=is_used, other=0.0)
+    tl.debug_barrier()
+    tl.store(targets, values, mask=is_used)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _apply_penalties(
+    logits: tl.tensor,
+    seen: tl.tensor,
+    repetition: tl.tensor,
+    frequency: tl.tensor,
+    presence: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Applies the repetition penalty in place to the `logits` [VOCAB_SIZE] that `seen` [VOCAB_SIZE] marks."""
+    """Applies the penalties in place to the `logits` [VOCAB_SIZE] that `seen` [VOCAB_SIZE] marks."""
     lanes = tl.arange(0, BLOCK)
     for start in range(0, VOCAB_SIZE, BLOCK):
-        is_seen = tl.load(seen + start + lanes, mask=start + lanes < VOCAB_SIZE, other=0) != 0
+        counts = tl.load(seen + start + lanes, mask=start + lanes < VOCAB_SIZE, other=0).to(tl.float32) - 1
+        is_seen = counts >= 0
         values = tl.load(logits + start + lanes, mask=is_seen, other=0.0)
+        values = tl.where(values > 0, values / repetition, values * repetition)
         tl.debug_barrier()
-        tl.store(logits + start + lanes, tl.where(values > 0, values / penalty, values * penalty), mask=is_seen)
+        values = tl.where(counts > 0, values - (counts * frequency + presence), values)
+        tl.store(logits + start + lanes, values, mask=is_seen)
     tl.debug_barrier()
+
+
+@triton.jit
+def _ban_tokens(logits: tl.tensor, allowed: tl.tensor, VOCAB_SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Overwrites the logits whose bits in `allowed` are not set."""
+    tl.debug_barrier()
+    for start in range(0, VOCAB_SIZE, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        words = tl.load(allowed + ids // 32, mask=ids < VOCAB_SIZE, other=-1)
+        tl.store(logits + ids, _BANNED, mask=(words >> (ids % 32)) & 1 == 0)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _peak(logits: tl.tensor, VOCAB_SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the largest logit, and the first token that has it. The token is -1 if any logit is not finite."""
+    lanes = tl.arange(0, BLOCK)
+    peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
+    likeliest = lanes  # the token at each lane's peak
+    not_finite = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, VOCAB_SIZE, BLOCK):
+        values = tl.load(logits + start + lanes, mask=start + lanes < VOCAB_SIZE, other=_BANNED)
+        not_finite |= tl.where(tl.abs(values) < float("inf"), 0, 1)
+        likeliest = tl.where(values > peaks, start + lanes, likeliest)
+        peaks = tl.maximum(values, peaks)
+    peak = tl.max(peaks)
+    return peak, tl.min(tl.where(not_finite > 0, -1, tl.where(peaks == peak, likeliest, VOCAB_SIZE)))
 
 
 @triton.jit
@@ -212,18 +268,17 @@ def sample(
     logits_stride: tl.tensor,
     draws: tl.tensor,
     all_seen: tl.tensor,
+    bias_ids: tl.tensor,
+    biases: tl.tensor,
+    allowed: tl.tensor,
     token_ids: tl.tensor,
     logprobs: tl.tensor,
+    entropies: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     NUM_BLOCKS: tl.constexpr,
 ) -> None:
-    """Picks a token for each row of logits, or -1 if a logit is not finite, and gives its logprob.
-
-        all_logits           [num_rows, VOCAB_SIZE], overwritten
-        draws                [num_rows, len(Draw)]: each row's settings
-        all_seen             [num_slots, VOCAB_SIZE]: the tokens that the penalty applies to
-        token_ids, logprobs  [num_rows]
+    """Does what `Ops.sample` says. The four arguments after `draws` are its `SamplerTables`.
 
     The grid is (rows,). NUM_BLOCKS is a power of two.
     """
@@ -233,28 +288,41 @@ def sample(
         return
     logits = all_logits + row * logits_stride
     draw = draws + row * _COLUMNS
-    seen = all_seen + tl.load(draw + _SLOT).to(tl.int64) * VOCAB_SIZE
-    penalty = tl.load(draw + _PENALTY).to(tl.float32)
-    if penalty != 1:
-        _apply_penalty(logits, seen, penalty, VOCAB_SIZE, BLOCK)
-
-    peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
-    likeliest = lanes  # the token at each lane's peak
-    not_finite = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, VOCAB_SIZE, BLOCK):
-        values = tl.load(logits + start + lanes, mask=start + lanes < VOCAB_SIZE, other=-3e38)
-        not_finite |= tl.where(tl.abs(values) < float("inf"), 0, 1)
-        likeliest = tl.where(values > peaks, start + lanes, likeliest)
-        peaks = tl.maximum(values, peaks)
-    if tl.max(not_finite) > 0:
+    slot = tl.load(draw + _SLOT).to(tl.int64)
+    num_biases = tl.load(draw + _NUM_BIASES).to(tl.int32)
+    if num_biases > 0:
+        _add_biases(logits, bias_ids + slot * _MAX_BIASES, biases + slot * _MAX_BIASES, num_biases)
+    seen = all_seen + slot * VOCAB_SIZE
+    repetition = tl.load(draw + _PENALTY)
+    frequency = tl.load(draw + _FREQUENCY_PENALTY)
+    presence = tl.load(draw + _PRESENCE_PENALTY)
+    has_penalties = (repetition != 1) | (frequency != 0) | (presence != 0)
+    if has_penalties:
+        _apply_penalties(
+            logits, seen, repetition.to(tl.float32), frequency.to(tl.float32), presence.to(tl.float32), VOCAB_SIZE, BLOCK
+        )
+    peak, greedy_token = _peak(logits, VOCAB_SIZE, BLOCK)
+    if greedy_token < 0:
         tl.store(token_ids + row, -1)
         return
 
-    peak = tl.max(peaks)
-    greedy_token = tl.min(tl.where(peaks == peak, likeliest, VOCAB_SIZE))
     temperature = tl.load(draw + _TEMPERATURE)
     scale = tl.minimum(1 / tl.where(temperature > 0, temperature, 1.0), 1e30).to(tl.float32)
-    cutoff = tl.full((), _FLOOR, tl.float32)
+    floor = tl.full((), _FLOOR, tl.float32)
+    is_unfiltered = tl.load(draw + _UNFILTERED) != 0
+    allowed_row = tl.load(draw + _ALLOWED).to(tl.int64) - 1
+    uncut_log_total = tl.zeros((), tl.float32)
+    if is_unfiltered | (allowed_row >= 0):
+        uncut_sums, uncut_entropy = _block_sums(logits, peak, scale, floor, VOCAB_SIZE, BLOCK, NUM_BLOCKS)
+        uncut_log_total = tl.log(tl.sum(uncut_sums)).to(tl.float32)
+        tl.store(entropies + row, uncut_entropy, mask=allowed_row >= 0)
+    if allowed_row >= 0:
+        _ban_tokens(logits, allowed + allowed_row * ((VOCAB_SIZE + 31) // 32), VOCAB_SIZE, BLOCK)
+        uncut_peak = peak
+        peak, greedy_token = _peak(logits, VOCAB_SIZE, BLOCK)
+        uncut_log_total += tl.minimum((uncut_peak - peak) * scale, -_FLOOR)
+
+    cutoff = floor
     top_k = tl.load(draw + _TOP_K)
     top_k = tl.where(top_k < VOCAB_SIZE, top_k, 0.0)
     top_p = tl.load(draw + _TOP_P)
@@ -264,7 +332,8 @@ def sample(
             cutoff = _top_k_top_p_cutoff(logits, peak, scale, top_k, top_p, VOCAB_SIZE, BLOCK)
         if min_p > 0:
             cutoff = tl.maximum(cutoff, tl.log(min_p).to(tl.float32))
-    sums = _block_sums(logits, peak, scale, cutoff, VOCAB_SIZE, BLOCK, NUM_BLOCKS)
+    sums, entropy = _block_sums(logits, peak, scale, cutoff, VOCAB_SIZE, BLOCK, NUM_BLOCKS)
+    tl.store(entropies + row, entropy, mask=allowed_row < 0)
     total = tl.sum(sums)
 
     # The draw finds a block, and then a token in it. A greedy or a forced token takes its place.
@@ -279,21 +348,24 @@ def sample(
     forced = tl.load(draw + _FORCED).to(tl.int32)
     token = tl.where(forced >= 0, forced, token)
 
-    floor = tl.full((), _FLOOR, tl.float32)
-    if tl.load(draw + _UNFILTERED) != 0:
-        total = tl.sum(_block_sums(logits, peak, scale, floor, VOCAB_SIZE, BLOCK, NUM_BLOCKS))
-    cutoff = tl.where(tl.load(draw + _KEEP_LOGPROBS) > 1, floor, cutoff)
-    log_total = tl.log(total).to(tl.float32)
+    log_total = tl.where(is_unfiltered, uncut_log_total, tl.log(total).to(tl.float32))
+    score = _scores(logits, token, peak, scale, VOCAB_SIZE)
+    is_kept = is_unfiltered | ((score >= cutoff) & (tl.load(logits + token) > _BANNED))
     tl.store(token_ids + row, token)
-    tl.store(logprobs + row, _scores(logits, token, peak, scale, VOCAB_SIZE) - log_total)
-    if penalty != 1:
-        tl.store(seen + token, 1)
+    tl.store(logprobs + row, tl.where(is_kept, score - log_total, -float("inf")))
+    if has_penalties:
+        times_seen = tl.load(seen + token).to(tl.int32)
+        tl.debug_barrier()
+        tl.store(seen + token, tl.minimum(tl.maximum(times_seen, 1), _MAX_SEEN - 1) + 1)
+    cutoff = tl.where(tl.load(draw + _KEEP_LOGPROBS) > 1, floor, cutoff)
     if tl.load(draw + _KEEP_LOGPROBS) != 0:
         for start in range(0, VOCAB_SIZE, BLOCK):
-            scores = _scores(logits, start + lanes, peak, scale, VOCAB_SIZE)
+            ids = start + lanes
+            is_allowed = tl.load(logits + ids, mask=ids < VOCAB_SIZE, other=_BANNED) > _BANNED
+            scores = _scores(logits, ids, peak, scale, VOCAB_SIZE)
             tl.debug_barrier()
-            kept = tl.where(scores >= cutoff, scores - log_total, -float("inf"))
-            tl.store(logits + start + lanes, kept, mask=start + lanes < VOCAB_SIZE)
+            kept = tl.where(is_allowed & (scores >= cutoff), scores - log_total, -float("inf"))
+            tl.store(logits + ids, kept, mask=ids < VOCAB_SIZE)
 
 
 @triton.jit
