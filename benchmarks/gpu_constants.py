@@ -14,14 +14,13 @@ if "--rehearse" in sys.argv:
 
 import numpy as np
 import torch
-from rollout.kernels.specs import SamplerTables
 from graph_timing import graph_seconds
 from h100_clock import Constants
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.cuda.attention_plan import MIN_SPLIT_LENGTH
 from rollout.kernels.cuda.ops import TritonOps
-from rollout.kernels.specs import AttentionSpec, Draw, Norm, Weight
+from rollout.kernels.specs import AttentionSpec, Draw, Norm, SamplerTables, Weight
 
 _TOLERANCE = 0.25  # of the model
 

@@ -30,6 +30,7 @@ def _has_requested_fields(sample: Sample, params: SamplingParams) -> bool:
     length = len(sample.token_ids)
     return (
         len(sample.top_logprobs or ()) == (length if params.top_logprobs else 0)
+        and len(sample.entropy or ()) == (length if params.return_entropy else 0)
         and len(sample.sampling_mask or ()) == (length if params.returns_mask else 0)
         and bool(sample.routed_experts) == bool(length and params.return_routed_experts)
     )
@@ -96,6 +97,7 @@ class InputProcessor:
         if params.return_routed_experts and not self._num_moe_layers:
             raise InvalidRequest("return_routed_experts needs a mixture of experts of a native family")
         self._checked_ids("stop_token_ids", params.stop_token_ids)
+        self._checked_ids("The keys of logit_bias", list(params.logit_bias or ()))
 
     def _prompt_ids(self, index: int, prompt: Any, params: SamplingParams) -> list[int]:
         ids = prompt
@@ -135,7 +137,7 @@ class InputProcessor:
             if not lengths_match or (goes_on and not _has_requested_fields(sample, params)):
                 raise InvalidRequest(
                     f"prompts[{index}] has a sample whose lists do not match its tokens. Resume samples unchanged, "
-                    "with the top_logprobs, return_sampling_mask and return_routed_experts that they began with"
+                    "with the top_logprobs and the return_* settings that they began with"
                 )
             state = SampleState.from_sample(sample)
             if goes_on:

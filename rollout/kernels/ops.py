@@ -14,7 +14,6 @@ from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import PlannedCopy
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.specs import (
-    SamplerTables,
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
     Activation,
@@ -24,6 +23,7 @@ from rollout.kernels.specs import (
     Norm,
     Placeholders,
     RouterSpec,
+    SamplerTables,
     Weight,
 )
 

@@ -12,7 +12,6 @@ from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights, reference_g
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
 from rollout.kernels.specs import (
-    SamplerTables,
     MAX_SEEN,
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
@@ -25,6 +24,7 @@ from rollout.kernels.specs import (
     Norm,
     Placeholders,
     RouterSpec,
+    SamplerTables,
     Weight,
 )
 

@@ -15,7 +15,6 @@ from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import packed_words
 from rollout.kernels.reference import ReferenceOps
 from rollout.kernels.specs import (
-    SamplerTables,
     COPY_STATS_FIELDS,
     GROUP_ROWS,
     PLAIN_EXPERTS,
@@ -27,6 +26,7 @@ from rollout.kernels.specs import (
     ExpertSpec,
     Norm,
     RouterSpec,
+    SamplerTables,
     Weight,
 )
 

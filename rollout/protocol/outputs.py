@@ -13,7 +13,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 Transport = Literal["ipc", "broadcast", "http"]
 
 
-_PER_TOKEN = ("token_ids", "logprobs", "weight_versions", "top_logprobs")
+_PER_TOKEN = ("token_ids", "logprobs", "weight_versions", "top_logprobs", "entropy")
 
 
 class RoutedExperts(msgspec.Struct):
@@ -39,12 +39,13 @@ class RoutedExperts(msgspec.Struct):
 
 
 class Completion(msgspec.Struct, kw_only=True):
-    """All or part of what was generated for one sample. The first five fields have one entry a token."""
+    """All or part of what was generated for one sample. The fields before `text` have one entry a token."""
 
     token_ids: list[int] = []
     logprobs: list[float] = []
     weight_versions: list[int] = []
     top_logprobs: list[dict[int, float]] | None = None
+    entropy: list[float] | None = None
     if TYPE_CHECKING:
         sampling_mask: SamplingMask | None = None
     else:  # lists, which is how JSON has it, are accepted and converted
@@ -69,6 +70,10 @@ class Completion(msgspec.Struct, kw_only=True):
             if self.top_logprobs is None:
                 self.top_logprobs = []
             self.top_logprobs += more.top_logprobs
+        if more.entropy is not None:
+            if self.entropy is None:
+                self.entropy = []
+            self.entropy += more.entropy
         if more.sampling_mask is not None:
             if self.sampling_mask is None:
                 self.sampling_mask = SamplingMask()

@@ -56,6 +56,8 @@ class TokenizedRequest:
             output = sample.output
             if self.params.top_logprobs and output.top_logprobs is None:
                 output.top_logprobs = []
+            if self.params.return_entropy and output.entropy is None:
+                output.entropy = []
             if self.params.returns_mask and output.sampling_mask is None:
                 output.sampling_mask = SamplingMask()
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import numbers
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -19,6 +19,7 @@ MAX_TOP_LOGPROBS = 256
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 2**18
+MAX_LOGIT_BIASES = 1024
 _INT32_MAX = 2**31 - 1
 
 # The type, the least and the greatest value of each numeric field.
@@ -29,12 +30,17 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "top_k": (int, -1, _INT32_MAX),
     "min_p": (float, 0, 1),
     "repetition_penalty": (float, 1e-6, 1e6),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
     "max_tokens": (int, 1, _INT32_MAX),
     "seed": (int, -(2**63), 2**64 - 1),
     "top_logprobs": (int, 0, MAX_TOP_LOGPROBS),
 }
 _OPTIONAL_NUMBERS = ("max_tokens", "seed")
-_FLAGS = ("ignore_eos", "prompt_logprobs", "unfiltered_logprobs", "return_sampling_mask", "return_routed_experts")
+_FLAGS = (
+    *("ignore_eos", "prompt_logprobs", "unfiltered_logprobs"),
+    *("return_entropy", "return_sampling_mask", "return_routed_experts"),
+)
 _OPTIONAL_FLAGS = ("add_special_tokens", "skip_special_tokens", "include_stop_str_in_output")
 
 
@@ -74,11 +80,25 @@ def _as_tuple(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(value)
 
 
+def _checked_biases(biases: Any) -> dict[int, float] | None:
+    """Returns `logit_bias` with ints for keys, which JSON has as strings."""
+    if biases is None:
+        return None
+    if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
+        raise InvalidRequest(f"logit_bias must map at most {MAX_LOGIT_BIASES} token ids to numbers")
+    checked = {}
+    for key, bias in biases.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        token = checked_number("A key of logit_bias", token, int, 0, _INT32_MAX)
+        checked[token] = checked_number("A value of logit_bias", bias, float, -100, 100)
+    return checked or None
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """How a request's samples are drawn, when they end, and what is returned with them.
 
-    Logits go through the repetition penalty, temperature, top-k, top-p and min-p, in that order. A checkpoint's own
-    sampling settings never apply.
+    Logits go through the biases, the penalties, the temperature, top-k, top-p and min-p, in that order. A checkpoint's
+    own sampling settings never apply.
     """
 
     n: int = 1
@@ -87,6 +107,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
     max_tokens: int | None = None
     stop: tuple[str, ...] | str | None = ()
     stop_token_ids: tuple[int, ...] | None = ()
@@ -95,6 +118,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     unfiltered_logprobs: bool = False
+    return_entropy: bool = False
     return_sampling_mask: bool = False
     return_routed_experts: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
@@ -108,6 +132,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         self._check_numbers()
         self._check_flags()
         self._check_stops()
+        force_setattr(self, "logit_bias", _checked_biases(self.logit_bias))
         force_setattr(self, "chat_template_kwargs", clean_template_kwargs(self.chat_template_kwargs))
         force_setattr(self, "tools", clean_tools(self.tools))
 
@@ -142,8 +167,13 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         force_setattr(self, "stop_token_ids", checked_ids)
 
     def __hash__(self) -> int:
-        """Hashes all fields but the chat template's, which are dicts and lists."""
+        """Hashes all fields but the dicts and lists."""
         return hash(tuple(value for value in msgspec.structs.astuple(self) if not isinstance(value, dict | list)))
+
+    @property
+    def has_penalties(self) -> bool:
+        """Whether a token's logit depends on its having come before."""
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
     @property
     def filters(self) -> bool:

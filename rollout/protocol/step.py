@@ -18,7 +18,7 @@ class NewSequence(msgspec.Struct, array_like=True):
     slot: int
     params: SamplingParams
     seed: int
-    history: list[int]  # its tokens so far, if a repetition penalty needs them
+    history: list[int]  # its tokens so far, if a penalty needs them
     prompt_length: int = 1
     # Its tokens so far, and the most that it may reach. The model's cache salt comes from these same two numbers.
     length: int = 1
@@ -80,3 +80,4 @@ class StepOutput(msgspec.Struct):
     top_logprobs: dict[int, dict[int, float]] = {}
     masks: dict[int, bytes] = {}  # rows of a `SamplingMask`
     routes: dict[int, RoutedExperts] = {}
+    entropies: list[float] = []

@@ -233,6 +233,15 @@ class Reply(msgspec.Struct, tag=True):
     failure: Failure | None = None
 
 
+class TokenTotals(msgspec.Struct):
+    """Sums over tokens that one version of the weights has drawn, whether or not their samples return entropy."""
+
+    version: int
+    tokens: int = 0
+    logprob: float = 0.0
+    entropy: float = 0.0
+
+
 class Outputs(msgspec.Struct, tag=True):
     """Carries new tokens and finished samples.
 
@@ -245,6 +254,7 @@ class Outputs(msgspec.Struct, tag=True):
     token_ids: list[int] = []
     logprobs: list[float] = []
     version: int = 0  # of the weights that drew `token_ids`
+    totals: list[TokenTotals] = []  # of all tokens that have been drawn since the last message that had totals
 
 
 class Exited(msgspec.Struct, tag=True):

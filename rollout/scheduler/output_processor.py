@@ -3,7 +3,7 @@
 import itertools
 
 from rollout.protocol.step import StepOutput
-from rollout.protocol.worker import Outputs
+from rollout.protocol.worker import Outputs, TokenTotals
 from rollout.scheduler.scoring import ScoringSequence
 from rollout.scheduler.sequence import NO_SLOT, Sequence
 from rollout.scheduler.step_builder import StepBuilder
@@ -17,6 +17,7 @@ class OutputProcessor:
         self._output = output
         self.report = Outputs([], version=weight_version)  # what the sequences that go on have to send
         self.num_generated_tokens = 0
+        self._is_generated = [True] * len(output.tokens)  # by output
         self.draft_owners: list[Sequence] = []  # of each draft token that was accepted
         # The sequences that cannot go on, with the error of each that has failed. The others have drawn a stop token,
         # have reached their `stop_length`, or have all their scores.
@@ -30,9 +31,9 @@ class OutputProcessor:
         num_generated_tokens = 0
         outputs = zip(itertools.count(), self._step.output_owners, output.tokens, output.logprobs)
         for index, sequence, token, logprob in outputs:
-            if sequence.slot == NO_SLOT:
-                continue  # it has ended, or it was preempted and will draw the same token again
-            if (index >= num_decodes or token < 0) and not self._is_next_token(sequence, index):
+            has_left = sequence.slot == NO_SLOT  # it has ended, or it was preempted and will draw the same token again
+            if has_left or ((index >= num_decodes or token < 0) and not self._is_next_token(sequence, index)):
+                self._is_generated[index] = False
                 continue
 
             sequence.tokens.append(token)
@@ -52,6 +53,12 @@ class OutputProcessor:
                 report.logprobs.append(logprob)
                 sequence.num_reported_logprobs += 1
         self.num_generated_tokens = num_generated_tokens
+
+    def add_to(self, totals: TokenTotals) -> None:
+        """Adds the tokens that `run` has appended to some totals."""
+        totals.tokens += self.num_generated_tokens
+        totals.logprob += sum(itertools.compress(self._output.logprobs, self._is_generated))
+        totals.entropy += sum(itertools.compress(self._output.entropies, self._is_generated))
 
     def _is_next_token(self, sequence: Sequence, index: int) -> bool:
         """Returns whether an output is its sequence's next token, and deals with it if not.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rollout.protocol.outputs import FinishReason, SampleDelta
 from rollout.protocol.step import DRAW, StepOutput, StepPlan
-from rollout.protocol.worker import Outputs, Request
+from rollout.protocol.worker import Outputs, Request, TokenTotals
 from rollout.scheduler.cache_coordinator import CacheCoordinator
 from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.output_processor import OutputProcessor
@@ -58,6 +58,7 @@ class Scheduler:
         self._out_of_pages = False  # the last plan left a sequence in the queue for want of pages or states
         self._prefilled: list[Sequence] = []  # by the last plan
         self._weight_version = 0  # of the last step that was accepted
+        self._unsent_totals: list[TokenTotals] = []
 
     # What the engine core asks.
 
@@ -392,6 +393,7 @@ class Scheduler:
             self._accept_drafts(processor.draft_owners)
         for sequence, error in processor.stopped.items():
             processor.report.deltas += self._finish_or_restart(sequence, error)
+        self._report_totals(processor)
 
         self.counters.generated_tokens += processor.num_generated_tokens
         self.counters.accepted_tokens += len(processor.draft_owners)
@@ -402,6 +404,16 @@ class Scheduler:
             if is_decode_step:
                 self._drafter.cost.note(step.num_rows, seconds)
         return step.plan, processor.report
+
+    def _report_totals(self, processor: OutputProcessor) -> None:
+        """Adds up a step's tokens. The totals cost no message of their own, and wait for one that is sent anyway."""
+        report = processor.report
+        if not self._unsent_totals or self._unsent_totals[-1].version != report.version:
+            self._unsent_totals.append(TokenTotals(report.version))
+        processor.add_to(self._unsent_totals[-1])
+        if report.deltas or report.sample_ids:
+            report.totals = self._unsent_totals
+            self._unsent_totals = []
 
     def _accept_drafts(self, owners: list[Sequence]) -> None:
         """Counts the row of each accepted draft token as computed. No later step has been planned."""

@@ -41,7 +41,9 @@ class Sequence:
         self.num_learned_logprobs = 0  # those that the drafter has taken
         self.num_reported_logprobs = 0  # those that have been sent, or are in `_unsent`
         # Whether its output has more than tokens and their logprobs.
-        self.has_details = bool(params.top_logprobs or params.returns_mask or params.return_routed_experts)
+        self.has_details = bool(
+            params.top_logprobs or params.return_entropy or params.returns_mask or params.return_routed_experts
+        )
         self._unsent = self._empty_delta()
 
         # While it runs:
@@ -85,6 +87,8 @@ class Sequence:
         unsent = self._unsent
         if unsent.top_logprobs is not None:
             unsent.top_logprobs.append(output.top_logprobs[index])
+        if unsent.entropy is not None:
+            unsent.entropy.append(output.entropies[index])
         if unsent.sampling_mask is not None:
             unsent.sampling_mask.append(output.masks[index])
         if unsent.routed_experts:
@@ -112,5 +116,6 @@ class Sequence:
         return SampleDelta(
             index=self.id,
             top_logprobs=[] if self.params.top_logprobs else None,
+            entropy=[] if self.params.return_entropy else None,
             sampling_mask=SamplingMask() if self.params.returns_mask else None,
         )

@@ -87,8 +87,8 @@ class Drafter:
         starts = [1 if token < 0 else 0 for token in row_tokens.tolist()]
         for index, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
             room = sequence.stop_length - len(sequence.tokens) - 1
-            if sequence.params.repetition_penalty != 1:
-                room = 0  # the penalty's record of the tokens seen could not take a rejected one back
+            if sequence.params.has_penalties:
+                room = 0  # the penalties' count of the tokens seen could not take a rejected one back
             if room < _MAX_DRAFT_TOKENS:
                 chances[index, room:] = 0
             if start:

@@ -37,13 +37,12 @@ class StepBuilder:
 
     def add_new_sequence(self, sequence: Sequence) -> None:
         """Announces a sequence that has just been given a slot and pages."""
-        needs_history = sequence.params.repetition_penalty != 1
         num_known_tokens = sequence.first_output_position + 1
         new_sequence = NewSequence(
             slot=sequence.slot,
             params=sequence.params,
             seed=sequence.seed,
-            history=sequence.tokens[:num_known_tokens].tolist() if needs_history else [],
+            history=sequence.tokens[:num_known_tokens].tolist() if sequence.params.has_penalties else [],
             prompt_length=sequence.prompt_length,
             length=len(sequence.tokens),
             max_length=sequence.max_length,

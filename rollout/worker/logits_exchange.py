@@ -56,15 +56,19 @@ class LogitsExchange:
         self._parts = shard.parts(vocab_size)
         self._head_buffer = buffers["logits"]
         self._own_buffer = buffers["own_logits"]
-        self._results = torch.zeros(2, len(self._own_buffer), dtype=torch.int32, device=self._own_buffer.device)
+        self._results = torch.zeros(3, len(self._own_buffer), dtype=torch.int32, device=self._own_buffer.device)
         self.own_rows = _OwnRows(outputs, shard)
         self.own_logits = self._own_buffer[:, :vocab_size]
         self.own_tokens = self._results[0]
-        self.own_logprobs = self._results[1].view(torch.float32)  # beside the tokens, so that one gather takes both
+        self.own_results = self._results[1:].view(torch.float32)  # logprobs and entropies; one gather takes all three
 
     def own(self, values: np.ndarray) -> np.ndarray:
         """Returns this rank's entries of an array that has one for each output."""
         return np.ascontiguousarray(values[self._shard.rank :: self._shard.tp_size])
+
+    def others(self, outputs: np.ndarray) -> np.ndarray:
+        """Returns those of `outputs` that other ranks draw."""
+        return outputs[outputs % self._shard.tp_size != self._shard.rank]
 
     def scatter_logits(self) -> None:
         """Fills `own_logits` from all ranks' LM heads, as part of the recorded step."""
@@ -85,14 +89,14 @@ class LogitsExchange:
         for columns, part in zip(self._parts, received, strict=True):
             self.own_logits[:most_rows, columns.start : columns.stop] = part[:, : len(columns)]
 
-    def gather_draws(self, tokens: Tensor, logprobs: Tensor) -> None:
-        """Writes every output's token and logprob on every rank, as part of the recorded step."""
+    def gather_draws(self, tokens: Tensor, results: Tensor) -> None:
+        """Writes every output's token, logprob and entropy on every rank, as part of the recorded step."""
         if not int(self._outputs):
             return
-        by_rank = self._tp_group.all_gather(self._results)  # [size, 2, own rows]
+        by_rank = self._tp_group.all_gather(self._results)  # [size, 3, own rows]
         by_output = by_rank.permute(1, 2, 0).flatten(1)[:, : len(tokens)]
         tokens.copy_(by_output[0])
-        logprobs.view(torch.int32).copy_(by_output[1])
+        results.view(torch.int32).copy_(by_output[1:])
 
     def map_outputs(self, outputs: np.ndarray, compute: Callable[[np.ndarray], Tensor]) -> Tensor:
         """Returns a row for each of `outputs`, which its rank makes by calling `compute` on rows of `own_logits`."""

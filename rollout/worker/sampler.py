@@ -12,7 +12,7 @@ from rollout.distributed.tp_group import TPGroup
 from rollout.kernels.batch import Batch, to_device, to_host, upload
 from rollout.kernels.memory import Block
 from rollout.kernels.ops import Ops
-from rollout.kernels.specs import Draw
+from rollout.kernels.specs import MAX_SEEN, Draw, SamplerTables
 from rollout.models.base import Model
 from rollout.protocol.outputs import RoutedExperts
 from rollout.protocol.step import NewSequence, StepOutput, StepPlan
@@ -63,13 +63,23 @@ def _settings_of(sequence: NewSequence) -> tuple[float, ...]:
         keep,
         unfiltered,
         sequence.slot,
+        params.presence_penalty,
+        params.frequency_penalty,
+        len(params.logit_bias or ()),
     )
+
+
+def _seen_entries(sequence: NewSequence) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids in a sequence's history, and their values in `SamplerTables.seen`."""
+    ids, places = np.unique(sequence.history, return_inverse=True)
+    counts = np.bincount(places[sequence.prompt_length :], minlength=len(ids))
+    return ids, np.minimum(1 + counts, MAX_SEEN).astype(np.int16)
 
 
 def sampler_blocks(model: Model, ops: Ops, max_running: int) -> dict[str, Block]:
     """Returns the sampler's large buffers. The LM head writes to "logits"."""
     vocab_size = model.config.vocab_size
-    blocks: dict[str, Block] = {"seen": ((max_running, vocab_size), torch.uint8)}  # for the repetition penalty
+    blocks = SamplerTables.blocks(max_running, vocab_size)
     if model.shard.tp_size > 1:
         return blocks | exchange_blocks(model.shard, vocab_size, ops, max_running)
     return blocks | {"logits": ((max_running, ops.row_stride(vocab_size)), torch.float32)}
@@ -79,7 +89,7 @@ class PendingOutput:
     """One pending step's draws: what to ask the kernel for, and copies of its answers that no later step overwrites."""
 
     tokens: Tensor  # on the host, as is the next; `Sampler.copy_out` sets them
-    logprobs: Tensor
+    values: Tensor  # [2, outputs or more]: logprobs and entropies
 
     def __init__(self, draws: np.ndarray, top_counts: np.ndarray, wants_mask: np.ndarray) -> None:
         """`draws` is [outputs, len(Draw)]. The other two say what else each output wants."""
@@ -93,9 +103,11 @@ class PendingOutput:
 
     def read(self) -> StepOutput:
         """Returns the step's output. The step must have ended."""
+        logprobs, entropies = self.values.numpy()[:, : len(self.draws)].tolist()
         return StepOutput(
             tokens=self.tokens.tolist(),
-            logprobs=self.logprobs.tolist(),
+            logprobs=logprobs,
+            entropies=entropies,
             top_logprobs=self.read_top_logprobs(),
             masks=self.read_masks(),
             routes=self.read_routes(),
@@ -118,7 +130,7 @@ class Sampler:
         self.logits = buffers["logits"][:, : len(model.shard.part(vocab_size))]  # for the LM head to write
         self._ops = ops
         self._batch = batch
-        self._seen = buffers["seen"]
+        self._tables = SamplerTables(*(buffers[name] for name in SamplerTables._fields))
         self._reports_results = model.shard.rank == 0
         self._exchange: LogitsExchange | None = None
         if tp_group:
@@ -126,13 +138,13 @@ class Sampler:
         distributions = self._exchange.own_logits if self._exchange else self.logits
         self._distribution_reader = DistributionReader(ops, distributions, self._exchange)
 
-        num_slots = len(self._seen)
+        num_slots = len(self._tables.seen)
         self._settings = np.zeros((num_slots, len(Draw)))
         self._seeds = np.zeros(num_slots, np.uint64)
         self._top_counts = np.zeros(num_slots, np.int64)
         self._wants_mask = np.zeros(num_slots, bool)
         self._draws = torch.zeros(len(distributions), len(Draw), dtype=torch.float64, device=ops.device)
-        self._logprobs = torch.zeros(num_slots, device=ops.device)
+        self._results = torch.zeros(2, num_slots, device=ops.device)  # logprobs and entropies
 
     def plan(self, step: StepPlan, slots: np.ndarray, positions: np.ndarray) -> PendingOutput:
         """Works out a step's draws on the host. `slots` and `positions` are those of its outputs."""
@@ -147,12 +159,15 @@ class Sampler:
         return PendingOutput(draws, self._top_counts.take(slots), self._wants_mask.take(slots))
 
     def load(self, new_sequences: list[NewSequence], results: PendingOutput) -> None:
-        """Uploads a step's draws, and the tokens that its new sequences have seen."""
+        """Uploads a step's draws, and its new sequences' biases and the tokens that they have seen."""
+        tables = self._tables
         for sequence in new_sequences:
             if sequence.history:
-                seen = self._seen[sequence.slot]
-                seen.zero_()
-                seen.index_fill_(0, to_device(np.array(sequence.history), self._ops.device), 1)
+                ids, values = (to_device(array, self._ops.device) for array in _seen_entries(sequence))
+                tables.seen[sequence.slot].zero_().index_copy_(0, ids, values)
+            if biases := sequence.params.logit_bias:
+                upload(tables.bias_ids[sequence.slot], np.fromiter(biases, np.int32))
+                upload(tables.biases[sequence.slot], np.fromiter(biases.values(), np.float32))
         upload(self._draws, self._exchange.own(results.draws) if self._exchange else results.draws)
 
     def draw(self) -> None:
@@ -161,21 +176,26 @@ class Sampler:
         batch = self._batch
         exchange = self._exchange
         if not exchange:
-            ops.sample(batch.output_rows, self.logits, self._draws, self._seen, batch.drawn, self._logprobs)
+            ops.sample(batch.output_rows, self.logits, self._draws, self._tables, batch.drawn, *self._results)
             return
         ops.call(exchange.scatter_logits)
         ops.sample(
-            exchange.own_rows, exchange.own_logits, self._draws, self._seen, exchange.own_tokens, exchange.own_logprobs
+            exchange.own_rows,
+            exchange.own_logits,
+            self._draws,
+            self._tables,
+            exchange.own_tokens,
+            *exchange.own_results,
         )
-        ops.call(partial(exchange.gather_draws, batch.drawn, self._logprobs))
+        ops.call(partial(exchange.gather_draws, batch.drawn, self._results))
 
     def copy_out(self, results: PendingOutput) -> None:
         """Queues the copies of a step's results to the host, and does not wait."""
         num_outputs = len(results.draws)
         results.tokens = to_host(self._batch.drawn[:num_outputs])
-        results.logprobs = to_host(self._logprobs[:num_outputs])
+        results.values = to_host(self._results)  # whole, since a part would not be contiguous
         if self._exchange:
-            self._mark_seen(results.draws)
+            self._count_other_ranks_tokens(results.draws, self._exchange)
         if len(outputs := np.flatnonzero(results.top_counts)):
             top_logprobs = self._distribution_reader.top_logprobs(outputs, results.top_counts[outputs])
             if self._reports_results:
@@ -185,12 +205,14 @@ class Sampler:
             if self._reports_results:
                 results.read_masks = masks.read
 
-    def _mark_seen(self, draws: np.ndarray) -> None:
-        """Marks the tokens that other ranks drew under a penalty, since a sequence's next draw may fall to this one."""
-        outputs = np.flatnonzero(draws[:, Draw.PENALTY] != 1)
+    def _count_other_ranks_tokens(self, draws: np.ndarray, exchange: LogitsExchange) -> None:
+        """Counts the tokens that other ranks drew under a penalty, since a sequence's next draw may be this one's."""
+        has_penalties = draws[:, [Draw.PENALTY, Draw.PRESENCE_PENALTY, Draw.FREQUENCY_PENALTY]] != (1, 0, 0)
+        outputs = exchange.others(np.flatnonzero(has_penalties.any(axis=1)))
         if not len(outputs):
             return
-        row_starts = draws[outputs, Draw.SLOT].astype(np.int64) * self._seen.stride(0)
+        seen = self._tables.seen
+        row_starts = draws[outputs, Draw.SLOT].astype(np.int64) * seen.stride(0)
         indices, starts = to_device(np.stack([outputs, row_starts]), self._ops.device)
-        tokens = self._batch.drawn.index_select(0, indices).clamp(min=0)  # a sample that drew -1 fails anyway
-        self._seen.view(-1).index_fill_(0, starts + tokens, 1)
+        places = starts + self._batch.drawn.index_select(0, indices).clamp(min=0)  # a sample that drew -1 fails anyway
+        seen.view(-1).index_copy_(0, places, seen.view(-1).index_select(0, places).clamp(1, MAX_SEEN - 1) + 1)

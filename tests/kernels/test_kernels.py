@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from rollout.kernels.specs import MAX_SEEN, SamplerTables
 from support.kernel_helpers import CPU, agree, blank, buffer, ints, linear, new_tally, weight
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
@@ -19,6 +18,7 @@ from rollout.kernels.reference import PlainLayout, ReferenceOps
 from rollout.kernels.self_check import DecoderOptions, first_wrong_kernel
 from rollout.kernels.specs import (
     GELU_TANH,
+    MAX_SEEN,
     SIGMOID,
     SILU,
     Activation,
@@ -27,6 +27,7 @@ from rollout.kernels.specs import (
     Draw,
     Norm,
     Placeholders,
+    SamplerTables,
 )
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]

@@ -16,7 +16,6 @@ from rollout.kernels.cpu.target import PANEL, TILE_ROWS
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import (
-    SamplerTables,
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
     Activation,
@@ -26,6 +25,7 @@ from rollout.kernels.specs import (
     Norm,
     Placeholders,
     RouterSpec,
+    SamplerTables,
     Weight,
 )
 

@@ -23,7 +23,6 @@ from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_til
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.reference import PlainLayout
 from rollout.kernels.specs import (
-    SamplerTables,
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
     Activation,
@@ -34,6 +33,7 @@ from rollout.kernels.specs import (
     Norm,
     Placeholders,
     RouterSpec,
+    SamplerTables,
     Weight,
 )
 

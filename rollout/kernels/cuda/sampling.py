@@ -45,7 +45,7 @@ def _block_sums(
     BLOCK: tl.constexpr,
     NUM_BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the weight that reaches `cutoff` in each block, as [NUM_BLOCKS] float64, and the entropy of all tokens."""
+    """Returns the weight that reaches `cutoff` in each block, as [NUM_BLOCKS] float64, and the uncut entropy."""
     sums = tl.zeros((NUM_BLOCKS,), tl.float64)
     uncut_sums = tl.zeros((BLOCK,), tl.float32)
     weighted_scores = tl.zeros((BLOCK,), tl.float32)
@@ -299,7 +299,13 @@ def sample(
     has_penalties = (repetition != 1) | (frequency != 0) | (presence != 0)
     if has_penalties:
         _apply_penalties(
-            logits, seen, repetition.to(tl.float32), frequency.to(tl.float32), presence.to(tl.float32), VOCAB_SIZE, BLOCK
+            logits,
+            seen,
+            repetition.to(tl.float32),
+            frequency.to(tl.float32),
+            presence.to(tl.float32),
+            VOCAB_SIZE,
+            BLOCK,
         )
     peak, greedy_token = _peak(logits, VOCAB_SIZE, BLOCK)
     if greedy_token < 0:
