@@ -324,7 +324,7 @@ class Scheduler:
         start = self._running.num_computed_tokens(sequence)
         first_output = max(start, sequence.first_output_position)
         wanted_stop = len(sequence.tokens) - 1  # its last token leads to no other
-        if sequence.params.repetition_penalty != 1:  # the sampler must have seen each token before it scores the next
+        if sequence.params.has_penalties:  # the sampler must have seen each token before it scores the next
             wanted_stop = first_output + 1
         free_rows = self.limits.step_tokens - step.num_rows
         free_outputs = max(0, step.max_outputs_with_scores - len(step.output_owners))
