@@ -62,15 +62,16 @@ def properties_of(tool: dict[str, Any]) -> dict[str, Any]:
     properties = parameters.get("properties")
     if not isinstance(properties, dict):
         return {}
-    return {name: _resolved(schema, parameters) for name, schema in properties.items()}
+    return {name: resolved(schema, parameters) for name, schema in properties.items()}
 
 
-def _resolved(schema: Any, root: dict[str, Any]) -> Any:
+def resolved(schema: Any, root: dict[str, Any]) -> Any:
+    """Returns what a schema refers to in `root`, also for each choice of a union."""
     if not isinstance(schema, dict):
         return schema
     for union in ("anyOf", "oneOf"):
         if isinstance(schema.get(union), list):
-            return schema | {union: [_resolved(choice, root) for choice in schema[union]]}
+            return schema | {union: [resolved(choice, root) for choice in schema[union]]}
     if not isinstance(schema.get("$ref"), str):
         return schema
     target: Any = root
