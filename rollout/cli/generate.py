@@ -15,9 +15,10 @@ from msgspec import Struct
 from msgspec.structs import fields
 from tqdm import tqdm
 
-from rollout.cli.output_formats import open_output
+from rollout.cli.output_formats import open_output, stored_lines
 from rollout.cli.prompt_files import Entry, PromptFile
 from rollout.cli.replay import replay_difference
+from rollout.cli.rewards import RewardFunction, evaluate, load_reward_function
 from rollout.cli.sample_files import FORMAT, Output, fields_of, refusal
 from rollout.client.arguments import generate_command
 from rollout.client.collector import SampleCollector
@@ -31,6 +32,7 @@ from rollout.protocol.sampling_params import SamplingParams, sample_seed
 from rollout.protocol.sync_commands import GetSchema, Schema
 
 _MAX_BUFFERED_SAMPLES = 32_768  # that may wait in memory behind an earlier, longer one
+_REWARDS_SUFFIX = ".rewards.jsonl"
 _progress = partial(tqdm, mininterval=0.2 if sys.stderr.isatty() else 10, smoothing=0)
 
 
@@ -189,6 +191,16 @@ async def _generate(
     return written
 
 
+def _report_rewards(flags: dict[str, Any], function: RewardFunction, prompts: PromptFile, count: int) -> None:
+    """Scores a finished output. Its rewards go to a file of their own, so that they can change and the samples stay."""
+    path = flags["output"] + _REWARDS_SUFFIX
+    rows = _progress(map(fields_of, stored_lines(flags["output"], prompts)), "Scoring", count, unit=" samples", delay=2)
+    metrics = evaluate(function, rows, flags["n"], flags["pass_threshold"], path)
+    print(f"{path} has their rewards.")
+    for name, value in metrics.items():
+        print(f"{name:<12}{value:.4f}")
+
+
 def run_generate(flags: dict[str, Any]) -> None:
     params = SamplingParams(**_flags_of(SamplingParams, flags))
     paths = [path for path in (flags["prompts"], flags["output"]) if os.path.exists(path)]
@@ -196,6 +208,9 @@ def run_generate(flags: dict[str, Any]) -> None:
         raise InvalidRequest(f"{odd[0]} must be an ordinary file, since it is read more than once")
     if len(paths) == 2 and os.path.samefile(*paths):
         raise InvalidRequest(f"{flags['output']} is the file of prompts itself. Name another output")
+    reward_function = None if flags["reward"] is None else load_reward_function(flags["reward"])
+    if reward_function and os.path.realpath(flags["prompts"]) == os.path.realpath(flags["output"] + _REWARDS_SUFFIX):
+        raise InvalidRequest(f"The rewards would replace {flags['prompts']}. Name another output")
     try:
         prompts = PromptFile(flags["prompts"], flags["prompt_key"])
         total = sum(1 for _ in prompts)
@@ -203,7 +218,9 @@ def run_generate(flags: dict[str, Any]) -> None:
             raise InvalidRequest(f"{prompts.path} has no prompts")
         with open_output(flags["output"], prompts) as output:
             written = uvloop.run(_generate(flags, params, prompts, total, output))
+        endings = ", ".join(f"{count} {ending}" for ending, count in output.endings.most_common())
+        print(f"{flags['output']} has {total * params.n} samples ({endings}). {written} were there already.")
+        if reward_function:
+            _report_rewards(flags, reward_function, prompts, total * params.n)
     except OSError as error:
         raise RolloutError(f"{error.filename or flags['output']}: {error.strerror or error}") from error
-    endings = ", ".join(f"{count} {ending}" for ending, count in output.endings.most_common())
-    print(f"{flags['output']} has {total * params.n} samples ({endings}). {written} were there already.")

@@ -142,6 +142,11 @@ def generate(
     top_logprobs: int = 0,
     prompt_logprobs: bool = False,
     seed: int = 0,
+    reward: Annotated[
+        str | None,
+        Option(metavar="FILE.py:FUNCTION", help="Gives each output row a reward, from which pass@k is reported."),
+    ] = None,
+    pass_threshold: Annotated[float, Option(help="The least reward with which a sample passes.")] = 1.0,
     **engine_flags: Any,
 ) -> None:
     """Sample a file of prompts, for evaluation or rejection sampling."""

@@ -37,7 +37,7 @@ def open_output(path: str, prompts: PromptFile) -> Iterator[Output]:
         output = Output(file, partial if was_interrupted else path)
         try:
             if os.path.exists(path):
-                output.restore(_stored_lines(path, prompts), path)
+                output.restore(stored_lines(path, prompts), path)
             yield output
             _convert(output, path, prompts)
         except BaseException:
@@ -47,7 +47,7 @@ def open_output(path: str, prompts: PromptFile) -> Iterator[Output]:
         os.unlink(partial)
 
 
-def _stored_lines(path: str, prompts: PromptFile) -> Iterator[bytes]:
+def stored_lines(path: str, prompts: PromptFile) -> Iterator[bytes]:
     """Reads an earlier output back as the lines that it was converted from."""
     try:
         if is_parquet(path):

@@ -115,8 +115,8 @@ def _reward_line(row: Row) -> Iterator[Row]:
         yield line
     except Exception as error:  # the function is the user's code
         raise InvalidRequest(
-            f"The reward function failed at prompt_index {line['prompt_index']}, sibling {line['sibling']}. The samples "
-            f"are kept, so mend it and run the command again.\n{traceback.format_exc().rstrip()}"
+            f"The reward function failed at prompt_index {line['prompt_index']}, sibling {line['sibling']}. "
+            f"The samples are kept, so mend it and run the command again.\n{traceback.format_exc().rstrip()}"
         ) from error
 
 

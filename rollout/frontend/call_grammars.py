@@ -85,7 +85,7 @@ def _alternatives(schema: Any) -> list[Schema]:
 
 
 def _json_arguments(grammar: _Grammar, tool: Schema) -> str:
-    """Returns the expression for a JSON object of the arguments that the tool names, and unless it says so no others."""
+    """Returns the expression for the arguments as a JSON object. By default it has only the keys that are named."""
     parameters = parameters_of(tool)
     closed = {"additionalProperties": False} if "properties" in parameters or not parameters else {}
     return grammar.json(closed | parameters | {"type": "object"}, parameters)
@@ -96,8 +96,8 @@ def _tagged_arguments(
 ) -> str:
     """Returns the expression for arguments in tags, where a string has no quotes.
 
-    `start` gives the expression before a value, by its name. `padding` and the tag `closing` end a value, and then comes
-    the expression `after`.
+    `start` gives the expression before a value, by its name. `padding` and the tag `closing` end a value. The
+    expression `after` follows them.
     """
     value_end = grammar.markup(padding + closing)
     arguments = []

@@ -12,6 +12,7 @@ from rollout.protocol.errors import InvalidRequest
 
 log = logging.getLogger("rollout")
 
+_CHARACTERS_AT_ONCE = 512
 _OUTSIDE = "outside"  # the response template's field for what is in no region
 
 
@@ -157,11 +158,12 @@ class ResponseParser:
         """Takes the next text, and with a `finish_reason` the last. Returns the events that it has decided."""
         if not self._format.regions:
             return [Text(text)] if text else []
-        text = self._undecided + text
-        if _first_characters(self._format).search(text):
-            self._find_regions(text)
-        else:
-            self._add(text)
+        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+            part = self._undecided + text[start : start + _CHARACTERS_AT_ONCE]
+            if _first_characters(self._format).search(part):
+                self._find_regions(part)
+            else:
+                self._add(part)
         if finish_reason:
             self._finish(finish_reason)
         events = self._events
@@ -171,7 +173,7 @@ class ResponseParser:
     def _find_regions(self, text: str) -> None:
         """Handles the regions in a text, and keeps its end if that is undecided.
 
-        transformers' parser copies all that it has been fed at each feed. So each text gets a new one.
+        transformers' parser takes time quadratic in all that it has been fed. So each short text gets a new one.
         """
         from transformers.utils import chat_parsing
 

@@ -143,7 +143,10 @@ def test_a_half_written_file_of_format_1_resumes_only_with_its_own_model(tmp_pat
     assert "other weights or another config" in run_rollout("generate", other, *arguments).stderr
     assert path.read_bytes() == stored
 
-    done = run_rollout("generate", FORMAT1 / "model", *arguments)
+    (tmp_path / "judge.py").write_text("def is_even(row):\n    return row['id'] % 2 == 0\n")
+    done = run_rollout("generate", FORMAT1 / "model", *arguments, "--reward", "judge:is_even", cwd=tmp_path)
+    assert "pass@2      0.5000" in done.stdout
+    assert [line["reward"] for line in rows_of(tmp_path / "samples.jsonl.rewards.jsonl")] == [1, 1, 0, 0] * 3
     assert "has 12 samples" in done.stdout and "7 were there already" in done.stdout
     assert path.read_bytes().startswith(stored[: stored.rindex(b"\n") + 1])
     rows = rows_of(path)
@@ -201,8 +204,10 @@ def test_a_parquet_file_of_chats_gives_a_parquet_file_of_samples(tmp_path):
     ]
     given = pandas.DataFrame(rows).assign(when=pandas.Timestamp("2025-01-02 03:04:05"))
     given.to_parquet(tmp_path / "p.parquet")
-    done = run_rollout("generate", folder, tmp_path / "p.parquet", "-o", tmp_path / "s.parquet", "--max-tokens", 4)
-    assert "has 3 samples" in done.stdout, done.stderr
+    (tmp_path / "judge.py").write_text("def turns(row):\n    return len(row['prompt'])\n")
+    flags = ["--max-tokens", 4, "--reward", tmp_path / "judge.py:turns", "--pass-threshold", 2]
+    done = run_rollout("generate", folder, tmp_path / "p.parquet", "-o", tmp_path / "s.parquet", *flags)
+    assert "has 3 samples" in done.stdout and "mean reward 1.6667\npass@1      0.3333" in done.stdout, done.stderr
     samples = pandas.read_parquet(tmp_path / "s.parquet")
     render = AutoTokenizer.from_pretrained(folder).apply_chat_template
     for row, ids in zip(rows, samples["prompt_ids"], strict=True):

@@ -113,6 +113,10 @@ def test_the_shell_samples_that_need_one_host_run(folder, url, tmp_path):
     assert len(json.loads(run(blocks("http.md", "sh")[0].partition("\n")[2]))["samples"]) == 2
     run(blocks("commands.md", "sh")[0])
     assert len((tmp_path / "samples.jsonl").read_text().splitlines()) == 4
+    printed = run(blocks("commands.md", "sh")[1]).decode()
+    rows = map(json.loads, (tmp_path / "samples.jsonl").read_text().splitlines())
+    assert f"pass@1      {sum('7' in row['text'] for row in rows) / 4:.4f}" in printed
+    assert "4 were there already" in printed
 
 
 @pytest.mark.trl

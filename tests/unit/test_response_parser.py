@@ -82,7 +82,7 @@ def test_a_message_survives_its_template(template):
     for with_calls in (True, False):
         message = message_for(template, with_calls)
         prompt, reply = written(template, message)
-        if template.startswith(("gemma", "gptoss")) and not with_calls:  # they drop the reasoning of an answer
+        if template in ("gemma4", "gptoss") and not with_calls:  # they drop the reasoning of an answer
             message.reasoning = ""
         assert parse(template, reply, prompt) == message == parse(template, list(reply), prompt)
 
