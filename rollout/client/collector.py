@@ -43,9 +43,11 @@ class SampleCollector:
         """Gives each sample its own copy of what the group received once."""
         prompt_ids = group[0].prompt_ids
         prompt_logprobs = group[0].prompt_logprobs
+        prompt_top_logprobs = group[0].prompt_top_logprobs
         for sample in group:
             sample.prompt_ids = list(prompt_ids)
             sample.prompt_logprobs = None if prompt_logprobs is None else list(prompt_logprobs)
+            sample.prompt_top_logprobs = None if prompt_top_logprobs is None else list(prompt_top_logprobs)
         return group
 
 

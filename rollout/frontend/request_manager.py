@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from rollout.frontend.detokenizer import Detokenizer
 from rollout.frontend.input_processor import InputProcessor
 from rollout.frontend.observer import EndedSample
+from rollout.frontend.prompt_score import PromptScore
 from rollout.frontend.stream_pacer import StreamPacer
 from rollout.frontend.tokenizer import Tokenizer
 from rollout.frontend.worker_client import WorkerClient
@@ -18,7 +19,6 @@ from rollout.protocol.errors import RolloutError
 from rollout.protocol.outputs import Completion, FinishReason, SampleDelta
 from rollout.protocol.request_tracker import OutputStream, RequestTracker
 from rollout.protocol.requests import SampleState, TokenizedRequest, to_started
-from rollout.protocol.sampling_params import SamplingParams
 from rollout.protocol.worker import Cancel, Outputs, Request, Submit
 
 _SAMPLES_AT_ONCE = 128  # that get their tokens in one turn of the event loop
@@ -48,9 +48,8 @@ class _RunningSample:
     gathered: SampleDelta | None = None  # the detokenised ones, for a caller that wants whole samples
     is_new: bool = True  # none of its tokens has come yet
     is_scoring: bool = False
-    # If set, this is only the score of that sample's prompt, and its caller knows nothing of it.
-    scores_prompt_of: "_RunningSample | None" = None
-    prompt_logprobs: list[float | None] | None = None  # until they go with its first delta
+    prompt_score: PromptScore | None = None  # it goes with the first delta
+    fills: PromptScore | None = None  # if set, this only computes that, and the caller knows nothing of it
     version: int | None = None  # of the last of `token_ids`
 
     def ended(self, reason: FinishReason) -> EndedSample:
@@ -189,12 +188,12 @@ class RequestManager:
 
     def _register_prompt_score(self, request: TokenizedRequest, first_sibling: _RunningSample) -> list[Request]:
         """Returns the score that gives a request its `prompt_logprobs`. The scheduler runs it before the samples."""
-        if len(request.prompt_ids) == 1:
-            first_sibling.prompt_logprobs = [None]
+        prompt_score = PromptScore(request)
+        first_sibling.prompt_score = prompt_score
+        if not prompt_score.has_tokens:
             return []
-        score = _RunningSample(first_sibling.call, -1, request, scores_prompt_of=first_sibling)
-        params = SamplingParams()
-        return [Request(self._track(score), request.prompt_ids, params, [0], [[]], set(), streamed=False, score_from=1)]
+        score = _RunningSample(first_sibling.call, -1, request, fills=prompt_score)
+        return [prompt_score.core_request(self._track(score))]
 
     def _register_samples(self, call: _Call, request: TokenizedRequest) -> list[SampleState]:
         """Gives sample ids to the samples that have to run, and returns them. It ends the others at once."""
@@ -295,8 +294,8 @@ class RequestManager:
         sample = self._running.get(delta.index)
         if sample is None:
             return
-        if sample.scores_prompt_of:
-            sample.scores_prompt_of.prompt_logprobs = [None, *delta.logprobs] if delta.logprobs else None
+        if sample.fills:
+            sample.fills.result = delta
             self._forget(delta.index)
             return
         if sample.held is None:
@@ -343,8 +342,9 @@ class RequestManager:
             delta = sample.held
             sample.held = None
             delta.index = sample.index
-            delta.prompt_logprobs = sample.prompt_logprobs
-            sample.prompt_logprobs = None
+            if sample.prompt_score:
+                sample.prompt_score.add_to(delta)
+                sample.prompt_score = None
             core_still_runs_it = not delta.finish_reason
             sample.add_text_and_stop(delta)
             if sample.gathered:

@@ -52,6 +52,7 @@ class Completion(msgspec.Struct, kw_only=True):
         sampling_mask: SamplingMask | list[list[int]] | None = None
     text: str = ""
     prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
     routed_experts: RoutedExperts | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the stop string, or the id of the EOS or stop token
@@ -82,6 +83,7 @@ class Completion(msgspec.Struct, kw_only=True):
             self.add_routes(more.routed_experts)
         self.text += more.text
         self.prompt_logprobs = more.prompt_logprobs or self.prompt_logprobs
+        self.prompt_top_logprobs = more.prompt_top_logprobs or self.prompt_top_logprobs
         self.finish_reason = more.finish_reason
         self.stop_reason = more.stop_reason
         self.error = more.error

@@ -35,6 +35,8 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 1, _INT32_MAX),
     "seed": (int, -(2**63), 2**64 - 1),
     "top_logprobs": (int, 0, MAX_TOP_LOGPROBS),
+    "prompt_top_logprobs": (int, 0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs_start": (int, 0, _INT32_MAX),
 }
 _OPTIONAL_NUMBERS = ("max_tokens", "seed")
 _FLAGS = (
@@ -117,6 +119,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     seed: int | None = None
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    prompt_top_logprobs: int = 0
+    prompt_logprobs_start: int = 0  # the prompt's tokens before this position are not scored, and so may be cached
     unfiltered_logprobs: bool = False
     return_entropy: bool = False
     return_sampling_mask: bool = False
@@ -133,6 +137,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         self._check_flags()
         self._check_stops()
         force_setattr(self, "logit_bias", _checked_biases(self.logit_bias))
+        if (self.prompt_top_logprobs or self.prompt_logprobs_start) and not self.prompt_logprobs:
+            raise InvalidRequest("prompt_top_logprobs and prompt_logprobs_start need prompt_logprobs")
         force_setattr(self, "chat_template_kwargs", clean_template_kwargs(self.chat_template_kwargs))
         force_setattr(self, "tools", clean_tools(self.tools))
 

@@ -68,6 +68,8 @@ def scoring_params(params: SamplingParams) -> SamplingParams:
         max_tokens=None,
         stop=(),
         prompt_logprobs=False,
+        prompt_top_logprobs=0,
+        prompt_logprobs_start=0,
         return_sampling_mask=False,
         return_routed_experts=False,
     )

@@ -352,7 +352,8 @@ class Scheduler:
             self._out_of_pages = True
             return False
         match = self._cache.match_prefix(sequence)
-        if not match.is_ready and match.num_tokens < sequence.prompt_length - 1:
+        has_whole_prompt = match.num_tokens >= sequence.prompt_length - 1
+        if not (match.is_ready or has_whole_prompt or match.num_tokens == sequence.first_output_position):
             return False  # its siblings would not find the rest of its prompt, so it starts when its state is there
         page_table = self._cache.allocate(sequence, match, headroom)
         if page_table is None:
@@ -367,7 +368,7 @@ class Scheduler:
             self._cache.states.start(sequence, match, self._waiting)
         if not match.is_ready:  # it joins the next step
             self._running.advance_prefill(sequence, match.num_tokens)
-            return True
+            return has_whole_prompt
         if sequence.is_scoring:
             return self._schedule_score_chunk(step, sequence)
         return self._schedule_prefill_chunk(step, sequence)

@@ -10,7 +10,17 @@ import pytest
 import requests
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from support import EOS, SMOL, advance, gaps, saved, serving, tiny_model, true_distributions, wait_until
+from support import (
+    EOS,
+    SMOL,
+    advance,
+    gaps,
+    saved,
+    serving,
+    tiny_model,
+    true_distributions,
+    wait_until,
+)
 from transformers import AutoTokenizer
 
 from rollout import InvalidRequest, SamplingParams
@@ -203,6 +213,44 @@ def test_leaving_a_stream_frees_its_samples(served):
     assert served.native.status().generated_tokens - before < 8 * 2000
 
 
+def prompt_distributions(served, prompt_ids):
+    return true_distributions(served.model, SimpleNamespace(prompt_ids=prompt_ids[:1], token_ids=prompt_ids[1:]))
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_echo_puts_the_prompt_and_its_logprobs_first(served, max_tokens, as_ids):
+    text = "Once upon a time there was"
+    prompt_ids = served.tokenizer.encode(text)
+    fields = {"prompt": prompt_ids if as_ids else text, "echo": True, "logprobs": 2, "max_tokens": max_tokens}
+    answer = complete(served, **fields, n=2, temperature=0.5)
+    truth = prompt_distributions(served, prompt_ids)
+    assert answer.usage.completion_tokens == 2 * max_tokens
+    for choice in answer.choices:
+        none, *logprobs = choice.logprobs.token_logprobs[: len(prompt_ids)]
+        assert none is None and logprobs == pytest.approx(truth[range(len(truth)), prompt_ids[1:]].tolist(), abs=1e-3)
+        assert choice.text == "".join(choice.logprobs.tokens) == text + served.tokenizer.decode(choice.token_ids)
+        none, top, *_ = choice.logprobs.top_logprobs
+        assert none is None and list(top.values())[:2] == pytest.approx(truth[0].topk(2).values.tolist(), abs=1e-3)
+        assert (len(choice.token_ids), choice.finish_reason) == (max_tokens, "length")
+    chunks = [chunk.choices[0] for chunk in complete(served, **fields, temperature=0.5, stream=True)]
+    assert "".join(chunk.text for chunk in chunks) == answer.choices[0].text
+    streamed = [logprob for chunk in chunks for logprob in chunk.logprobs.token_logprobs]
+    assert streamed == answer.choices[0].logprobs.token_logprobs
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_prompt_logprobs_have_each_token_and_the_likeliest_as_in_vllm(served, count):
+    extra = {"prompt_logprobs": count}
+    for answer in (complete(served, n=2, extra=extra).choices[1], chat(served, extra=extra)):
+        truth = prompt_distributions(served, answer.prompt_token_ids)
+        assert answer.prompt_logprobs[0] is None
+        for token, entry, row in zip(answer.prompt_token_ids[1:], answer.prompt_logprobs[1:], truth, strict=True):
+            ranks = {token: None} | {id: rank for rank, id in enumerate(row.topk(count).indices.tolist(), 1)}
+            assert {int(id): each["rank"] for id, each in entry.items()} == ranks
+            assert [each["logprob"] for each in entry.values()] == pytest.approx(row[list(ranks)].tolist(), abs=1e-3)
+
+
 def test_neutral_values_and_nulls_are_accepted(served):
     fields = {"frequency_penalty": 0.0, "logit_bias": {}, "stop": None, "top_p": None, "user": "me", "logprobs": None}
     assert complete(served, **fields, best_of=1, echo=False).choices == complete(served).choices
@@ -227,7 +275,8 @@ def test_types_are_coerced_and_unknown_fields_that_ask_for_nothing_are_accepted(
     [
         (complete, {"frequency_penalty": 0.5}, "frequency_penalty"),
         (complete, {"logit_bias": {"5": 1}}, "logit_bias"),
-        (complete, {"echo": True}, "echo"),
+        (chat, {"extra": {"echo": True}}, "echo"),
+        (complete, {"extra": {"prompt_logprobs": 1}, "stream": True}, "prompt_logprobs"),
         (complete, {"temperature": -1, "stream": True}, "temperature"),
         (complete, {"top_p": "high"}, "top_p"),
         (complete, {"n": 0}, "n"),

@@ -82,6 +82,21 @@ def test_bad_sequences_are_refused(either, sequences, cause):
         either.score(sequences)
 
 
+@pytest.mark.parametrize("start", [0, 65, 70, 99, 100, 500])
+def test_prompt_logprobs_from_a_position_take_the_rest_from_the_cache(either, model, start):
+    prompt = TEXT[:100]
+    either.generate([prompt[:70]], SamplingParams(max_tokens=1))
+    before = either.status().computed_tokens
+    params = SamplingParams(n=2, max_tokens=1, prompt_logprobs=True, prompt_top_logprobs=2, prompt_logprobs_start=start)
+    samples = either.generate([prompt], params)
+    assert either.status().computed_tokens - before <= (99 if start == 0 else 35) + 2
+    first = min(max(start, 1), 100)
+    (score,) = either.score([(prompt[:first], prompt[first:])], SamplingParams(top_logprobs=2))
+    for sample in samples:
+        assert sample.prompt_logprobs == [None] * first + score.logprobs
+        assert sample.prompt_top_logprobs == [None] * first + score.top_logprobs
+
+
 def pause_within_a_score(engine, pool):
     """Returns the future of a call whose first sequence has some of its scores, and not all."""
     for _ in range(20):

@@ -118,12 +118,15 @@ def test_slime_gets_the_nucleus_with_logprobs_within_it(http, model):
 
 @pytest.mark.parametrize("first", [0, 70])
 def test_a_prompt_can_be_scored_alone(http, model, first):
-    prompt, fields = PROMPTS[1], {"return_logprob": True, "logprob_start_len": first}
+    prompt, fields = PROMPTS[1], {"return_logprob": True, "logprob_start_len": first, "top_logprobs_num": 3}
     result = http.call("/generate", input_ids=prompt, sampling_params={"max_new_tokens": 0}, **fields)
     (none, *scores), ids, _ = zip(*result["meta_info"]["input_token_logprobs"], strict=True)
     assert (none, list(ids), result["output_ids"]) == (None, prompt[first:], [])
     scored = SimpleNamespace(prompt_ids=prompt[: first + 1], token_ids=prompt[first + 1 :], logprobs=scores)
     assert gaps(model, scored).max() < 1e-3
+    none, *tops = result["meta_info"]["input_top_logprobs"]
+    likeliest = true_distributions(model, scored).topk(3).indices.tolist()
+    assert none is None and [[id for _, id, _ in top] for top in tops] == likeliest
 
 
 def test_streams_are_cumulative_and_a_long_prompt_fails_alone(http):

@@ -76,8 +76,9 @@ class Simulation:
     def submit(self, prompt, **params):
         params = SamplingParams(**params)
         first = len(self.requests)
-        if params.prompt_logprobs and len(prompt) > 1:  # as the frontend does
-            self.score(prompt, [], score_from=1)
+        score_from = max(1, params.prompt_logprobs_start)
+        if params.prompt_logprobs and score_from < len(prompt):  # as the frontend does
+            self.score(prompt, [], score_from)
             self.prompt_scores[first + 1] = first
             first += 1
         ids = range(first, first + params.n)

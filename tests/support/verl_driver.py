@@ -89,6 +89,7 @@ async def main():
     await replica.server_handle.set_global_steps.remote(0)
     seen["siblings again"] = await asyncio.gather(*(ask(max_tokens=8) for _ in range(4)))
     seen["scored"] = await ask(list(range(3, 40)), max_tokens=1, prompt_logprobs=0, detokenize=False)
+    seen["top-k"] = await ask(list(range(3, 40)), max_tokens=1, prompt_logprobs=8, detokenize=False)
     seen["default length"] = await ask([5] * 1000)
 
     params = {"max_tokens": LENGTH, "logprobs": True}
@@ -116,7 +117,7 @@ async def main():
     seen["refusals"] = {
         "frequency_penalty": await refusal(ask(frequency_penalty=0.5)),
         "image_data": await refusal(ask(images=["cat"])),
-        "top-k": await refusal(ask(prompt_logprobs=8)),
+        "top_logprobs": await refusal(ask(prompt_logprobs=1000)),
         "max_model_len": await refusal(ask([5] * 4096)),
         "rollout.logprobs_mode": await refusal(start_with(f"{rollout}.logprobs_mode=raw_logits")),
         "rollout.quantization": await refusal(start_with(f"{rollout}.quantization=fp8")),

@@ -130,7 +130,8 @@ def test_asynchronous_training_distils_from_a_teacher(tmp_path, folder):
         "trainer.v1.trainer_mode=colocate_async",
         f"{ROLLOUT}.temperature=1",
         *(f"distillation.{each}" for each in ("enabled=true", "nnodes=1", "n_gpus_per_node=1")),
-        "distillation.distillation_loss.loss_mode=abs",
+        "distillation.distillation_loss.loss_mode=forward_kl_topk",
+        "distillation.distillation_loss.topk=64",
         f"{teacher}.model_path={folder}",
         f"{teacher}.inference.tensor_model_parallel_size=1",
     )
@@ -179,6 +180,13 @@ def test_a_teacher_request_scores_its_prompt(seen):
     assert ids == [[token] for token in (*range(4, 40), 0)] and len(logprobs) == len(ids)
     sample = SimpleNamespace(prompt_ids=[3], token_ids=list(range(4, 40)), logprobs=[row[0] for row in logprobs[:-1]])
     assert gaps(driven_model(0), sample).max() < 1e-4
+
+
+def test_a_teacher_request_gives_the_top_k_of_each_position(seen):
+    ids, logprobs = (torch.tensor(seen["top-k"]["extra_fields"][name]) for name in ("prompt_ids", "prompt_logprobs"))
+    truth = driven_model(0)(torch.arange(3, 39)[None]).logits[0].log_softmax(-1).topk(8)
+    assert ids.shape == logprobs.shape == (37, 8) and torch.equal(ids[:-1], truth.indices)
+    torch.testing.assert_close(logprobs[:-1], truth.values, atol=1e-4, rtol=0)
 
 
 def test_routed_experts_are_those_that_transformers_chooses(seen):

@@ -63,7 +63,8 @@ def play(rng, model):
                 prompt = [*run.requests[earlier][0], *run.results[earlier].token_ids]
                 prompt = prompt[: max(1, len(prompt) - rng.choice([0, 0, 1, 3]))][:32]
             prompt += [rng.randrange(2)] * rng.randrange(4)
-            options = {"prompt_logprobs": event < 0.02, "stop": rng.choice([(), "."])}
+            options = {"prompt_logprobs": True, "prompt_logprobs_start": rng.randrange(25)} if event < 0.03 else {}
+            options["stop"] = rng.choice([(), "."])
             run.submit(prompt, n=rng.choice([1, 1, 2, 4]), max_tokens=rng.choice([1, 3, 9, 25]), **options)
             for _ in range(rng.choice([0, 0, 0, 0, 0, 0, 1, 3])):
                 tokens = [rng.randrange(3) for _ in range(rng.randint(1, limits.max_model_len - len(prompt)))]

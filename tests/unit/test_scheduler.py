@@ -32,7 +32,8 @@ def test_any_order_of_events_gives_every_sample_its_own_tokens(seed, restart_len
             event = rng.random()
             if event < 0.2:
                 prompt = stem[: rng.randint(1, 20)] + [rng.randrange(2)] * rng.randrange(3)
-                run.submit(prompt, n=rng.randint(1, 4), max_tokens=rng.randint(1, 25), prompt_logprobs=event < 0.03)
+                options = {"prompt_logprobs": True, "prompt_logprobs_start": rng.randrange(20)} if event < 0.04 else {}
+                run.submit(prompt, n=rng.randint(1, 4), max_tokens=rng.randint(1, 25), **options)
                 for _ in range(rng.choice([0, 0, 0, 0, 0, 0, 1, 3])):
                     tokens = rng.choices(range(3), k=rng.randint(1, run.limits.max_model_len - len(prompt)))
                     run.score(prompt, tokens, repetition_penalty=rng.choice([1, 1, 2]))

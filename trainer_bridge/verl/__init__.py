@@ -1,7 +1,8 @@
-"""The verl plug-in. Every process that imports verl imports this, so it only registers names."""
+"""The verl plug-in. Every process that imports verl imports this, so it only makes its name known."""
 
 import os
 
+from verl.workers.config.distillation import DistillationTeacherModelConfig
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY  # verl has no public way to add an adapter
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
@@ -17,5 +18,15 @@ def _replica_class() -> type:
     return Replica
 
 
+_verl_validate_topk = DistillationTeacherModelConfig._validate_topk_logprobs
+
+
+def _validate_topk(teacher: DistillationTeacherModelConfig, use_topk: bool, topk: int | None) -> None:
+    """Lets this engine be a teacher with top-k. verl's own check knows only vLLM and SGLang, by name."""
+    if teacher.inference.name != NAME or topk is None:
+        _verl_validate_topk(teacher, use_topk, topk)
+
+
+DistillationTeacherModelConfig._validate_topk_logprobs = _validate_topk
 _ROLLOUT_REGISTRY[NAME, "async"] = "trainer_bridge.verl.adapter.ServerAdapter"
 RolloutReplicaRegistry.register(NAME, _replica_class)

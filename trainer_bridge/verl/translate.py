@@ -15,13 +15,12 @@ def params_of(given: dict[str, Any], config: Any, prompt_length: int) -> Samplin
     given = {name: value for name, value in given.items() if value is not None}
     if unknown := sorted(given.keys() - AS_IN_VLLM - _ALSO_TAKEN):
         raise InvalidRequest(f"The engine cannot honour these sampling_params: {', '.join(unknown)}")
-    if given.get("prompt_logprobs"):
-        raise InvalidRequest("The engine scores only a prompt's own tokens. Use a distillation loss without top-k")
     budget = min(config.response_length, config.prompt_length + config.response_length - prompt_length)
     fields = {
         "repetition_penalty": config.repetition_penalty,
         "ignore_eos": config.ignore_eos,
         "prompt_logprobs": "prompt_logprobs" in given,
+        "prompt_top_logprobs": given.get("prompt_logprobs", 0),
         "return_routed_experts": config.enable_rollout_routing_replay,
     } | {name: given[name] for name in AS_IN_VLLM & given.keys()}
     fields["max_tokens"] = max(1, given.get("max_tokens", given.get("max_new_tokens", budget)))
@@ -33,6 +32,20 @@ def nothing_yet(version: int) -> TokenOutput:
     return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields={"global_steps": version})
 
 
+def _teacher_fields(sample: Sample) -> dict[str, list[list[Any]]]:
+    """Returns the top-k of each prompt position, or else its own token, as verl has them: one position earlier."""
+    rows: list[Any]
+    if sample.prompt_top_logprobs:
+        rows = sample.prompt_top_logprobs[1:]
+    else:
+        rows = [dict([own]) for own in zip(sample.prompt_ids, sample.prompt_logprobs or (), strict=True)][1:]
+    width = len(rows[0]) if rows else 1
+    return {
+        "prompt_ids": [*map(list, rows), [0] * width],
+        "prompt_logprobs": [*(list(row.values()) for row in rows), [0.0] * width],
+    }
+
+
 def output_of(sample: Sample, with_logprobs: bool, version: int) -> TokenOutput:
     if sample.error:
         raise RolloutError(sample.error)
@@ -41,9 +54,8 @@ def output_of(sample: Sample, with_logprobs: bool, version: int) -> TokenOutput:
     first = sample.weight_versions[0]
     last = sample.weight_versions[-1]
     extra: dict[str, Any] = {"global_steps": last, "min_global_steps": first, "max_global_steps": last}
-    if sample.prompt_logprobs:  # verl files each under the position before it, and pads the last
-        extra["prompt_ids"] = [[token] for token in (*sample.prompt_ids[1:], 0)]
-        extra["prompt_logprobs"] = [[logprob] for logprob in (*sample.prompt_logprobs[1:], 0.0)]
+    if sample.prompt_logprobs:
+        extra |= _teacher_fields(sample)
     return TokenOutput(
         token_ids=sample.token_ids,
         log_probs=sample.logprobs if with_logprobs else None,

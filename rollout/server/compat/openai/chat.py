@@ -99,7 +99,7 @@ class _ChatCompletion:
             if "tool_calls" in message:
                 message["content"] = message["content"] or None
             choices.append(self._choice(index, reply.sample) | {"message": message})
-        return self._builder.response_with_usage(choices) | self._prompt_ids()
+        return self._builder.response_with_usage(choices) | self._prompt_ids() | self._builder.prompt_logprobs(0)
 
     async def chunks(self) -> AsyncIterator[Iterable[dict[str, Any]]]:
         async for updates in self._chat.updates():

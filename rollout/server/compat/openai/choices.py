@@ -1,5 +1,6 @@
 """What the responses of completions and chats have in common."""
 
+import itertools
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -45,6 +46,27 @@ class ResponseBuilder:
         if self._body.return_weight_versions:
             fields["weight_versions"] = self._generation.version_spans(index)
         return fields
+
+    def prompt_logprobs(self, index: int) -> dict[str, Any]:
+        """Returns vLLM's `prompt_logprobs` field for a sample, if it was asked for."""
+        if self._body.prompt_logprobs is None:
+            return {}
+        sample = self._generation.outputs[index].first_sibling
+        tops = sample.prompt_top_logprobs or itertools.repeat(None)
+        entries = list(map(self._prompt_entry, sample.prompt_ids, sample.prompt_logprobs or (), tops))
+        return {"prompt_logprobs": entries or None}
+
+    def _prompt_entry(self, token_id: int, logprob: float | None, top: dict[int, float] | None) -> Any:
+        """Returns a prompt token and the likeliest at its position. It has a rank only if it is among those."""
+        if logprob is None:
+            return None
+        likeliest = dict(itertools.islice((top or {}).items(), self._body.prompt_logprobs))
+        ranks = dict(zip(likeliest, itertools.count(1)))
+        logprobs = {token_id: logprob} | likeliest
+        return {
+            each: {"logprob": logprobs[each], "rank": ranks.get(each), "decoded_token": text}
+            for each, text in zip(logprobs, self.token_texts(logprobs), strict=True)
+        }
 
     def token_texts(self, token_ids: Iterable[int]) -> list[str]:
         if self._tokenizer and not self._body.return_tokens_as_token_ids:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
+from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from rollout.server.compat.body import SamplingFields
 
@@ -74,6 +75,7 @@ class CommonFields(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     request_id: str | None = None
+    prompt_logprobs: NumTopLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     return_weight_versions: bool = False
@@ -86,6 +88,11 @@ class CommonFields(SamplingFields):
         """Returns the sampling parameters. `more` are those that the two routes spell differently."""
         seed = self.sampling_seed if self.seed is None else self.seed
         include_stop = self.include_stop_str_in_output or self.no_stop_trim
+        if self.prompt_logprobs is not None:
+            if self.stream:
+                raise InvalidRequest("prompt_logprobs cannot be streamed")
+            num_top_logprobs = max(self.prompt_logprobs, more.get("prompt_top_logprobs", 0))
+            more |= {"prompt_logprobs": True, "prompt_top_logprobs": num_top_logprobs}
         return self.sampling_params(seed=seed, include_stop_str_in_output=include_stop, **more)
 
     def response_id(self, prefix: str) -> str:

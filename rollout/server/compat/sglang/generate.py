@@ -25,8 +25,8 @@ def _sampling_params(body: GenerateBody, sampling: Sampling) -> SamplingParams:
     returns_nucleus = sampling.custom_params.return_top_p_token_ids
     if sampling.top_k == 0:
         raise InvalidRequest("top_k must be -1, which is off, or at least 1")
-    if scores_prompt and (num_top_logprobs or (body.stream and sampling.n > 1)):
-        raise InvalidRequest("logprob_start_len must be -1 with top_logprobs_num, or in a stream with n above 1")
+    if scores_prompt and body.stream and sampling.n > 1:
+        raise InvalidRequest("logprob_start_len must be -1 in a stream with n above 1")
     if body.return_sampling_mask and sampling.temperature:
         if not 0 < sampling.top_k <= MAX_TOP_LOGPROBS:
             raise InvalidRequest(f"return_sampling_mask needs a top_k from 1 to {MAX_TOP_LOGPROBS}")
@@ -40,6 +40,8 @@ def _sampling_params(body: GenerateBody, sampling: Sampling) -> SamplingParams:
         include_stop_str_in_output=sampling.no_stop_trim,
         top_logprobs=num_top_logprobs,
         prompt_logprobs=scores_prompt,
+        prompt_top_logprobs=body.top_logprobs_num if scores_prompt else 0,
+        prompt_logprobs_start=body.logprob_start_len + 1 if scores_prompt else 0,  # SGLang's first entry has no logprob
         unfiltered_logprobs=not returns_nucleus,
         return_sampling_mask=returns_nucleus or body.return_sampling_mask,
         return_routed_experts=body.return_routed_experts,

@@ -75,7 +75,7 @@ class GenerateBody(Body):
     rid: str | list[str] | None = None
     stream: bool = False
     return_logprob: bool = False
-    logprob_start_len: Annotated[int, msgspec.Meta(ge=-1)] = -1
+    logprob_start_len: Annotated[int, msgspec.Meta(ge=-1, lt=2**31 - 1)] = -1
     top_logprobs_num: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     return_text_in_logprobs: bool = False
     return_sampling_mask: bool = False

@@ -182,7 +182,7 @@ class ResultBuilder:
             lists["output_token_logprobs"] = self._entries(sample.logprobs[start:], token_ids)
         if body.return_logprob and body.top_logprobs_num:
             tops = (sample.top_logprobs or [])[start:]
-            lists["input_top_logprobs"] = []
+            lists["input_top_logprobs"] = [] if start else self._prompt_top_entries(output.first_sibling)
             lists["output_top_logprobs"] = [self._entries(top.values(), top)[: body.top_logprobs_num] for top in tops]
         if body.return_sampling_mask:
             lists |= _sampling_mask_lists(sample, start)
@@ -191,8 +191,11 @@ class ResultBuilder:
     def _prompt_entries(self, first_sibling: Sample) -> list[LogprobEntry]:
         start = self._body.logprob_start_len
         prompt_logprobs = first_sibling.prompt_logprobs or []
-        scored_ids = first_sibling.prompt_ids[start : len(prompt_logprobs)]
-        return self._entries([None, *prompt_logprobs[start + 1 :]], scored_ids) if scored_ids else []
+        return self._entries(prompt_logprobs[start:], first_sibling.prompt_ids[start : len(prompt_logprobs)])
+
+    def _prompt_top_entries(self, first_sibling: Sample) -> list[list[LogprobEntry] | None]:
+        tops = (first_sibling.prompt_top_logprobs or [])[self._body.logprob_start_len :]
+        return [self._entries(top.values(), top) if top else None for top in tops]
 
     def _entries(self, logprobs: Iterable[float | None], token_ids: Collection[int]) -> list[LogprobEntry]:
         tokenizer = self._state.tokenizer
