@@ -66,17 +66,26 @@ class Soak:
                 self.counts["aborted samples"] += 0 if is_complete else 1
                 versions = set(sample.weight_versions)
                 if is_complete and rng.random() < 0.02 and not versions & self.keep_versions:
-                    self.check_logprobs(sample)
+                    self.check_logprobs(prompt, sample, sample.weight_versions)
+                    self.counts["samples compared with transformers"] += 1
+            if rng.random() < 0.1:
+                await self.score(prompt, rng.choices(range(VOCAB_SIZE), k=params.max_tokens))
             self.counts["requests"] += 1
 
-    def check_logprobs(self, sample):
-        ids = torch.tensor([sample.prompt_ids + sample.token_ids])
-        start = len(sample.prompt_ids) - 1
+    async def score(self, prompt, token_ids):
+        """Checks a score against its one version. No sync may abort it, or leave it older KV."""
+        (score,) = await self.client.score([(prompt, token_ids)])
+        assert score.token_ids == token_ids
+        self.check_logprobs(prompt, score, [score.weight_version] * len(token_ids))
+        self.counts["scores compared with transformers"] += 1
+
+    def check_logprobs(self, prompt, output, weight_versions):
+        ids = torch.tensor([prompt + output.token_ids])
+        start = len(prompt) - 1
         truth = torch.stack([model(ids).logits[0, start:-1].log_softmax(-1) for model in self.models])
-        drawn_by = torch.tensor(sample.weight_versions) % len(self.models)
-        gaps = truth[drawn_by, range(len(drawn_by)), sample.token_ids] - torch.tensor(sample.logprobs)
-        assert gaps.abs().max() < 1e-3, sample
-        self.counts["samples compared with transformers"] += 1
+        drawn_by = torch.tensor(weight_versions) % len(self.models)
+        gaps = truth[drawn_by, range(len(drawn_by)), output.token_ids] - torch.tensor(output.logprobs)
+        assert gaps.abs().max() < 1e-3, output
 
     async def sync(self, version):
         """Syncs one version. The transport changes every fifth sync, and a failed sync comes before every tenth."""

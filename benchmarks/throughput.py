@@ -91,8 +91,7 @@ def one_round(model, work, num_turns, settings, engines, peers, machine):
     result = {}
     for dtype, peer in peers.items():
         result[f"vLLM {dtype}"], tokens, logprobs = peer(work, num_turns, **settings)
-        scoring = SamplingParams(max_tokens=1, prompt_logprobs=True)
-        truth = engines["float32"].generate([work[0][0] + tokens], scoring)[0].prompt_logprobs[-len(tokens) :]
+        truth = engines["float32"].score([(work[0][0], tokens)])[0].logprobs
         result[f"vLLM {dtype} error"] = max(abs(a - b) for a, b in zip(logprobs, truth, strict=True))
     result["ours"] = tokens_per_second(engines["bfloat16"], work, num_turns, **settings)
     result |= {f"over {dtype}": result["ours"] / result[f"vLLM {dtype}"] for dtype in peers}

@@ -1,5 +1,6 @@
 """Turns what users pass in Python into checked commands."""
 
+import itertools
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -84,6 +85,14 @@ def score_command(sequences: Sequences, params: Params, request_ids: Sequence[st
     if isinstance(sequences, str | Mapping) or not isinstance(sequences, Iterable):
         raise InvalidRequest("sequences must be a list of Samples, Episodes or pairs (prompt_ids, token_ids)")
     params = SamplingParams() if params is None else params
-    listed = [_scored_sequence(index, sequence) for index, sequence in enumerate(sequences)]
+    given = list(sequences)
+    listed = [_scored_sequence(index, sequence) for index, sequence in enumerate(given)]
     scoring = command(ScoreSequences, sequences=listed, params=params, request_ids=request_ids)
+    each_params = scoring.params if isinstance(scoring.params, list) else itertools.repeat(scoring.params)
+    for index, (sequence, each) in enumerate(zip(given, each_params, strict=False)):
+        if len(getattr(sequence, "turns", ())) > 1 and (each.presence_penalty or each.frequency_penalty):
+            raise InvalidRequest(
+                f"sequences[{index}] has several turns, and presence_penalty and frequency_penalty start again at "
+                "each. Score each turn as a pair (prompt_ids, token_ids)"
+            )
     return scoring.to_generate(stream="samples", **fields)

@@ -27,8 +27,9 @@ class Score(msgspec.Struct, kw_only=True):
     """What sampling would have reported, had it drawn a sequence's `token_ids`. Each list has one entry a token."""
 
     token_ids: list[int]
-    logprobs: list[float]
+    logprobs: list[float]  # -inf for a token that top-k, top-p or min-p cuts
     top_logprobs: list[dict[int, float]] | None
+    entropy: list[float]
     weight_version: int  # it gave all of these, or is -1 if there are no tokens
 
 
@@ -70,6 +71,7 @@ def scoring_params(params: SamplingParams) -> SamplingParams:
         prompt_logprobs=False,
         prompt_top_logprobs=0,
         prompt_logprobs_start=0,
+        return_entropy=True,
         return_sampling_mask=False,
         return_routed_experts=False,
     )
@@ -89,6 +91,7 @@ def scores_of(samples: list[Sample]) -> list[Score]:
             token_ids=sample.token_ids,
             logprobs=sample.logprobs,
             top_logprobs=sample.top_logprobs,
+            entropy=sample.entropy or [],
             weight_version=sample.weight_versions[0] if sample.token_ids else NO_VERSION,
         )
         for sample in samples

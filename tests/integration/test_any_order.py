@@ -22,8 +22,9 @@ from hypothesis.stateful import (
 )
 from support import PROMPTS, ROOT, gaps, output_of, tiny_model
 from support.adapters import adapted
+from support.score_checks import assert_score_is_true
 
-from rollout import InvalidRequest, InvalidState, Sample, SamplingParams, SyncError
+from rollout import InvalidRequest, InvalidState, RolloutError, Sample, SamplingParams, SyncError
 from trainer_bridge import AsyncRolloutClient
 
 NORM = "model.norm.weight"
@@ -55,6 +56,7 @@ class Request:
     task: asyncio.Task = None
     endings: set = field(default_factory=lambda: {"length"})  # those that the calls since have allowed
     inexact: set = field(default_factory=set)  # versions that may have drawn from its old KV
+    scored: tuple = None  # the prompt and tokens of a score
 
 
 async def read(engine, prompt, params, request_id, streams):
@@ -79,9 +81,10 @@ class Calls(RuleBasedStateMachine):
     def call(self, awaitable):
         return self.loop.run_until_complete(asyncio.wait_for(awaitable, 30))
 
-    def allow(self, *endings):
+    def allow(self, *endings, also_scores=True):
         for request in self.requests:
-            request.endings.update(() if request.task.done() else endings)
+            if not request.task.done() and (also_scores or not request.scored):
+                request.endings.update(endings)
 
     @rule(calls=CALLS)
     def generate(self, calls):
@@ -91,6 +94,15 @@ class Calls(RuleBasedStateMachine):
             request.task = self.loop.create_task(read(self.engine, prompt, params, request.id, streams))
             request.endings.update(() if self.has_weights else ["refused", "error"])
             self.requests.append(request)
+        self.call(asyncio.sleep(0.002))
+
+    @rule(prompt=st.sampled_from(PROMPTS), params=PARAMS, length=st.sampled_from([250, 1, 40]))
+    def score(self, prompt, params, length):
+        self.seen["requests"] += 1
+        request = Request(str(self.seen["requests"]), params, self.version, scored=(prompt, (PROMPTS[1] * 4)[:length]))
+        request.task = self.loop.create_task(self.engine.score([request.scored], params, [request.id]))
+        request.endings.update(() if self.has_weights else ["refused", "error"])
+        self.requests.append(request)
         self.call(asyncio.sleep(0.002))
 
     @initialize(calls=CALLS, stays_busy=st.sampled_from([True, True, False]))
@@ -161,7 +173,7 @@ class Calls(RuleBasedStateMachine):
 
     def attempt(self, step, mode):
         """Whether a step of a sync was taken. Only `wait` may be refused, and only if its samples cannot advance."""
-        self.allow(*["abort"] * (mode == "abort"))
+        self.allow(*["abort"] * (mode == "abort"), also_scores=False)
         try:
             self.call(step)
         except InvalidState as error:
@@ -268,7 +280,9 @@ class Calls(RuleBasedStateMachine):
             self.sync_models_and_adapters([(0, "recompute", "ipc")])
         outcomes = self.call(asyncio.gather(*(r.task for r in self.requests), return_exceptions=True))
         for request, outcome in zip(self.requests, outcomes, strict=True):
-            if isinstance(outcome, list):
+            if request.scored and not request.task.cancelled():
+                self.check_score(request, outcome)
+            elif isinstance(outcome, list):
                 self.check(request, outcome)
             elif not (request.task.cancelled() or (isinstance(outcome, InvalidState) and "refused" in request.endings)):
                 raise outcome
@@ -278,6 +292,16 @@ class Calls(RuleBasedStateMachine):
         while (status := await self.engine.status()).running or status.waiting:
             await asyncio.sleep(0.001)
         assert status.kv_tokens_used == 0
+
+    def check_score(self, request, outcome):
+        if isinstance(outcome, RolloutError):
+            causes = {"was aborted": "abort", "could not be scored": "error", "has no weights": "refused"}
+            assert any(cause in str(outcome) and ending in request.endings for cause, ending in causes.items()), outcome
+            return
+        (score,) = outcome
+        assert score.weight_version >= request.first_version
+        assert_score_is_true(self.served[score.weight_version], request.scored, score, request.params)
+        self.seen["scores"] += 1
 
     def check(self, request, samples):
         assert len(samples) == request.params.n

@@ -105,10 +105,12 @@ def good_bodies(target):
     rendezvous = {"host": "127.0.0.1", "port": target.own_port, "backend": "gloo", "size": 2}
     group = {"master_address": "127.0.0.1", "master_port": target.own_port, "rank_offset": 1, "world_size": 2}
     sglang = {"sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
+    echo = {"echo": True, "logprobs": 1}
     return {
         "/generate": [generate, resume, sglang | {"input_ids": [5, 6]}, sglang | {"text": ["Hi"], "stream": True}],
         "/prepare": [{"generate": resume}],
-        "/v1/completions": [{"prompt": [5, 6], "max_tokens": 2}],
+        "/score": [{"sequences": [{"prompt_ids": [5, 6], "token_ids": [7, 8]}]}],
+        "/v1/completions": [{"prompt": [5, 6], "max_tokens": 2}, {"prompt": [5, 6], "max_tokens": 0} | echo],
         "/v1/chat/completions": [{"messages": HELLO, "max_tokens": 2}],
         "/sync/begin": [{"sync_id": "ID", "adapter": {Q: 2}}],
         "/sync/connect": [{"sync_id": "ID", "rendezvous": rendezvous}],

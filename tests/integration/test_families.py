@@ -11,6 +11,7 @@ from support import PROMPTS, TRITON_DEVICE, VOCAB, assert_serves, bits, gaps, sa
 from support.adapters import adapted
 from support.families import FAMILIES, NATIVE, OTHERS, build, model_type_of, skip_if_lacking, true_routes
 from support.one_rank import generate_here
+from support.score_checks import check_group_is_scored
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import Engine, InvalidRequest, SamplingParams, SyncError
@@ -48,6 +49,7 @@ def check_every_position(engine, model):
     with torch.no_grad():
         truth = model(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
     torch.testing.assert_close(torch.tensor(sample.prompt_logprobs[1:]), truth, atol=1e-3, rtol=0)
+    check_group_is_scored(engine, model, TEXT)
 
 
 def check_preemption(engine, model, same_bits):

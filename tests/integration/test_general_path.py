@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from support import VOCAB, assert_serves, gaps, saved, true_distributions
 from support.adapters import adapted
 from support.general_models import MODELS, build, chosen_experts
+from support.score_checks import check_group_is_scored
 from transformers import AutoModelForCausalLM
 
 from rollout import Engine, SamplingParams, StartupError
@@ -81,6 +82,7 @@ def test_each_model_matches_on_every_path(family, device, tmp_path):
         assert engine.status().implementation == "transformers"
         check_groups_and_turns(engine, model)
         check_prompt_logprobs(engine, model)
+        check_group_is_scored(engine, model, TEXT)
         check_preemption(engine, model)
         check_syncs(engine, family)
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import math
 import random
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from support.score_checks import assert_score_is_true, assert_scores_truth, chec
 
 from rollout import InvalidRequest, InvalidState, SamplingParams
 from trainer_bridge import AsyncRolloutClient
+from trainer_bridge.episodes import Episode
 
 TEXT = random.Random(0).choices(range(3, VOCAB), k=4096)  # the tiny model's whole context
 PAIRS = [(TEXT[:1], TEXT[1:300]), (TEXT[:70], TEXT[100:101]), (TEXT[:70], TEXT[200:240]), (TEXT[5:38], TEXT[:64])]
@@ -32,11 +35,12 @@ def test_scores_match_transformers(either, model, settings):
         {"temperature": 0},
         {"temperature": 0.7, "repetition_penalty": 1.3},
         {"top_k": 20, "top_p": 0.8, "return_sampling_mask": True},
+        {"presence_penalty": 0.5, "frequency_penalty": 0.3, "logit_bias": {7: 3.0}},
         {"min_p": 0.2, "unfiltered_logprobs": True},
     ],
 )
 def test_a_score_has_the_bits_that_sampling_reported(engine, settings):
-    params = SamplingParams(n=3, max_tokens=40, seed=0, top_logprobs=4, **settings)
+    params = SamplingParams(n=3, max_tokens=40, seed=0, top_logprobs=4, return_entropy=True, **settings)
     samples = engine.generate(PROMPTS, params)
     before = engine.status().computed_tokens
     warm = engine.score(samples, params)
@@ -45,6 +49,26 @@ def test_a_score_has_the_bits_that_sampling_reported(engine, settings):
     assert engine.score(samples, params) == warm
     for sample, score in zip(samples, warm, strict=True):
         assert (score.logprobs, score.top_logprobs) == (sample.logprobs, sample.top_logprobs)
+        assert score.entropy == sample.entropy
+
+
+def test_a_token_that_a_filter_cuts_has_no_probability_unless_logprobs_are_unfiltered(either):
+    (plain,) = either.score(PAIRS[:1])
+    (filtered,) = either.score(PAIRS[:1], SamplingParams(top_k=20, top_logprobs=20))
+    is_kept = [token in top for token, top in zip(filtered.token_ids, filtered.top_logprobs, strict=True)]
+    assert [logprob > -math.inf for logprob in filtered.logprobs] == is_kept and 0 < sum(is_kept) < len(is_kept)
+    assert either.score(PAIRS[:1], SamplingParams(top_k=20, unfiltered_logprobs=True)) == [plain]
+
+
+def test_an_episode_is_scored_over_all_its_turns(engine):
+    episode = Episode.from_ids(PROMPTS[1], [])
+    params = SamplingParams(max_tokens=9, temperature=0.7, repetition_penalty=1.2, seed=0)
+    for between in ([], [4, 5, 6]):
+        episode.append(between, engine.generate([episode.prompt_ids + episode.token_ids + between], params)[0])
+    (score,) = engine.score([episode], params)
+    assert list(compress(score.logprobs, episode.loss_mask)) == list(compress(episode.logprobs, episode.loss_mask))
+    with pytest.raises(InvalidRequest, match="several turns"):
+        engine.score([episode], SamplingParams(presence_penalty=1))
 
 
 def test_a_group_computes_its_prompt_once(either, model):

@@ -1,5 +1,7 @@
 """Checks scores against transformers, and against what sampling reported."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,18 +9,14 @@ from rollout import SamplingParams
 from support import true_distributions
 
 
-class Pair:
-    def __init__(self, prompt_ids, token_ids):
-        self.prompt_ids = prompt_ids
-        self.token_ids = token_ids
-
-
 def assert_score_is_true(model, pair, score, params=None):
     params = params or SamplingParams()
     prompt_ids, token_ids = pair
-    truth = true_distributions(model, Pair(prompt_ids, token_ids), params)
+    truth = true_distributions(model, SimpleNamespace(prompt_ids=prompt_ids, token_ids=token_ids), params)
     assert score.token_ids == token_ids
     assert score.logprobs == pytest.approx(truth[range(len(token_ids)), token_ids].tolist(), abs=1e-3)
+    entropy = torch.distributions.Categorical(logits=truth).entropy()
+    assert score.entropy == pytest.approx(entropy.tolist(), abs=1e-3)
     assert (score.top_logprobs is None) == (not params.top_logprobs)
     if params.top_logprobs:
         ids = torch.tensor([list(top) for top in score.top_logprobs])
