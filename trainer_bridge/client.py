@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Self
 
+from rollout.client.arguments import command
 from rollout.client.asynchronous import AsyncApi
 from rollout.client.blocking import BlockingApi
 from rollout.client.session import Session
 from rollout.protocol.codec import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
-from rollout.protocol.sampling_params import checked_number
+from rollout.protocol.recordings import OpenRecording
+from rollout.protocol.sampling_params import SamplingParams, checked_number
 from trainer_bridge.http_channel import checked_urls, connect
+from trainer_bridge.recordings import AsyncRecording, Recording, record, record_async
 
 
 class _Client:
@@ -60,6 +64,19 @@ class _Client:
 class RolloutClient(_Client, BlockingApi):
     """Has the methods of `Engine`, on one or several servers."""
 
+    def record(self, params: SamplingParams | None = None, **options: Any) -> AbstractContextManager[Recording]:
+        """Opens a recording for one run of an agent. Every turn is drawn with `params`, whatever the agent asks for.
+
+        The options are `follow_template`, `max_bytes` and `expires_after`.
+        """
+        return record(self._session, self.url, command(OpenRecording, params=params or SamplingParams(), **options))
+
 
 class AsyncRolloutClient(_Client, AsyncApi):
     """Has the methods of `AsyncEngine`, on one or several servers."""
+
+    def record(
+        self, params: SamplingParams | None = None, **options: Any
+    ) -> AbstractAsyncContextManager[AsyncRecording]:
+        opening = command(OpenRecording, params=params or SamplingParams(), **options)
+        return record_async(self._session, self.url, opening)

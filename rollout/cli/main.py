@@ -11,6 +11,7 @@ from typer import Argument, Option
 from rollout.cli.engine_flags import ENGINE_FLAGS, with_engine_flags
 from rollout.protocol.codec import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, MAX_QUEUE
 from rollout.protocol.errors import RolloutError
+from rollout.protocol.recordings import MAX_RECORDED_BYTES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -64,6 +65,9 @@ def serve(
         list[str] | None, Option(metavar="CIDR", help="Addresses that need no key, on any route. May be repeated.")
     ] = None,
     max_queue: Annotated[int, Option(min=1, help="Samples in open requests, above which new ones wait.")] = MAX_QUEUE,
+    max_recorded_bytes: Annotated[
+        int, Option(min=1, help="Memory of all open recordings, above which their requests are refused.")
+    ] = MAX_RECORDED_BYTES,
     served_model_name: Annotated[str | None, Option(help="What OpenAI clients call the model.")] = None,
     weight_version: Annotated[str, Option(help="What the dialects call the first weights.")] = "default",
     random_seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed, in their order.")] = None,

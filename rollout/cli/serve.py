@@ -92,6 +92,7 @@ def _server_options(given: dict[str, Any], port: int) -> ServerOptions:
         weight_version=given["weight_version"],
         random_seed=given["random_seed"],
         max_queue=given["max_queue"],
+        max_recorded_bytes=given["max_recorded_bytes"],
         reported={name: given[name] for name in _REPORTED} | {"port": port},
     )
 

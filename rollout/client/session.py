@@ -16,8 +16,9 @@ from rollout.client.arguments import command
 from rollout.client.collector import Quota
 from rollout.protocol.channel import Channel
 from rollout.protocol.commands import Abort, Command, Generate, Progress, ReplyT, Started
-from rollout.protocol.errors import EngineUnavailable
+from rollout.protocol.errors import EngineUnavailable, RolloutError
 from rollout.protocol.outputs import SyncReport
+from rollout.protocol.recordings import OpenRecording
 from rollout.protocol.sync_commands import LastSync, NewVersion, SyncBegin
 
 if TYPE_CHECKING:
@@ -85,7 +86,20 @@ class Session:
 
         if isinstance(command, NewVersion):
             command = replace(command, last_sync=self._last_sync)
+        if isinstance(command, OpenRecording):
+            command = replace(command, least_epoch=self._least_epoch())  # type: ignore[assignment]
         return self._run(call)
+
+    def repeat(self, command: Command[None], seconds: float) -> Future[None]:
+        """Runs a command at intervals, whether or not it succeeds, until the future is cancelled."""
+
+        async def keep_calling(channel: Channel) -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                with contextlib.suppress(RolloutError):
+                    await channel.call(command)
+
+        return self._run(keep_calling)
 
     def note_sync(self, report: SyncReport, is_adapter_alone: bool) -> None:
         """Remembers a commit, so that an engine that is restarted after it refuses to generate."""

@@ -93,8 +93,8 @@ class SamplingMask(msgspec.Struct):
 
 
 def with_masks_as_lists(message: Any) -> Any:
-    """Returns a message for JSON, in which the masks of its `samples` or `deltas` will be written as lists."""
-    for field in ("samples", "deltas"):
+    """Returns a message for JSON, in which the masks of its samples, deltas or turns will be written as lists."""
+    for field in ("samples", "deltas", "turns"):
         if completions := getattr(message, field, None):
             message = copy.copy(message)
             setattr(message, field, [_with_mask_as_lists(completion) for completion in completions])

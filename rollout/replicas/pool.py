@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollout.protocol import commands, sync_commands
+from rollout.protocol import commands, recordings, sync_commands
 from rollout.protocol.commands import Command, Generate, Progress, ReplyT, Started
 from rollout.protocol.errors import EngineUnavailable, RolloutError, asleep_error, sleep_during_sync_error
 from rollout.protocol.outputs import ReplicaStatus, Status
 from rollout.protocol.versions import restarted_error
+from rollout.replicas.recordings import RecordingRouter
 from rollout.replicas.replica_set import Opener, Replica, ReplicaSet
 from rollout.replicas.router import Router
 from rollout.replicas.sync_fanout import SyncFanout
@@ -50,6 +51,7 @@ class Pool:
         self._router = Router(replica_set)
         self._tracker = self._router.tracker
         self._syncs = SyncFanout(replica_set, self._router)
+        self._recordings = RecordingRouter(replica_set)
         self._mode_lock = asyncio.Lock()  # all replicas must get pauses, sleeps and syncs in the same order
         replica_set.on_change = self._on_change
 
@@ -101,6 +103,10 @@ class Pool:
                 return await self._syncs.call(command)
             case sync_commands.SyncCommand() | sync_commands.JoinGroup():
                 return await self._syncs.call(command)
+            case recordings.OpenRecording():
+                return await self._recordings.open(command)
+            case recordings.RecordingCommand():
+                return await self._recordings.call(command)
             case commands.Abort():
                 async with self._tracker.submission_lock:
                     await self._router.prepare_abort(command.request_ids)

@@ -38,6 +38,10 @@ class AdmissionController:
         self._num_open_generations = 0
         self._num_arriving_samples = 0  # admitted, but not yet taken by the engine
 
+    @property
+    def epoch(self) -> int:
+        return self._engine.epoch
+
     async def call(self, command: Command[ReplyT]) -> ReplyT:
         if self.stopping:
             raise EngineUnavailable(STOPPING)

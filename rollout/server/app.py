@@ -9,8 +9,10 @@ from aiohttp import web
 
 from rollout.protocol.codec import MAX_BODY_BYTES, RETRY_SECONDS
 from rollout.protocol.errors import Failure, RolloutError
+from rollout.protocol.recordings import MAX_RECORDED_BYTES
 from rollout.server import native
 from rollout.server.auth import KEYS, ApiKeys
+from rollout.server.compat import anthropic
 from rollout.server.compat.openai import errors as openai_errors
 from rollout.server.compat.openai import routes as openai_routes
 from rollout.server.compat.sglang import control
@@ -21,6 +23,8 @@ from rollout.server.garbage import FailedBodies
 from rollout.server.monitoring.recorder import MONITOR, Monitor
 from rollout.server.monitoring.routes import MONITORING_ROUTES
 from rollout.server.openapi import openapi_document
+from rollout.server.recordings.routes import AGENT_ROUTES, TRAINER_ROUTES
+from rollout.server.recordings.store import RECORDINGS, Recordings
 from rollout.server.request_body import BODY_TIMEOUT, read_body
 from rollout.server.route import Access, Handler, Route, json_reply
 from rollout.server.shared_routes import SHARED_HANDLERS
@@ -41,8 +45,10 @@ async def _openapi(_: web.Request) -> web.Response:
 
 
 DIALECTS = {
-    "native": native.ROUTES,
+    "native": [*native.ROUTES, *TRAINER_ROUTES],
     "openai": openai_routes.ROUTES,
+    "anthropic": anthropic.ROUTES,
+    "recording": AGENT_ROUTES,
     "sglang": [*control.ROUTES, GENERATE_ROUTE],
     "monitoring": [*MONITORING_ROUTES, Route("GET", "/openapi.json", _openapi, "api")],
 }
@@ -50,7 +56,9 @@ _ROUTES = {(route.method, route.path): route for routes in DIALECTS.values() for
 _GENERATING_PATHS = {route.path for route in _ROUTES.values() if route.generates}
 
 
-def make_app(starting: asyncio.Task[ServerState], monitor: Monitor, keys: ApiKeys, timeout: float) -> web.Application:
+def make_app(
+    starting: asyncio.Task[ServerState], monitor: Monitor, keys: ApiKeys, timeout: float, max_recorded_bytes: int = MAX_RECORDED_BYTES
+) -> web.Application:
     """Builds the application. It answers at once, and the routes that need the engine wait for `starting`."""
     accesses: dict[web.AbstractRoute, Access] = {}
     failed_bodies = FailedBodies()
@@ -72,6 +80,7 @@ def make_app(starting: asyncio.Task[ServerState], monitor: Monitor, keys: ApiKey
     app[STATE] = starting
     app[MONITOR] = monitor
     app[KEYS] = keys
+    app[RECORDINGS] = Recordings(max_recorded_bytes)
     app[BODY_TIMEOUT] = timeout
     for (method, path), route in _ROUTES.items():
         handler = SHARED_HANDLERS.get((method, path), route.handler)
@@ -83,12 +92,18 @@ def make_app(starting: asyncio.Task[ServerState], monitor: Monitor, keys: ApiKey
 
 async def _check_and_answer(request: web.Request, handler: Handler, access: Access) -> web.StreamResponse:
     """Runs a handler if the request may use it, turns an error into a refusal, and counts the answer."""
+    resource = request.match_info.route.resource
+    path = resource.canonical if resource else "unknown"
     failure = None
+    recording = None
     try:
-        request.app[KEYS].check(request, access)
+        if access == "recording":
+            recording = request.app[RECORDINGS].of_agent(request)
+        else:
+            request.app[KEYS].check(request, access)
         if request.body_exists:
             await read_body(request)
-        if request.path in _GENERATING_PATHS:
+        if path in _GENERATING_PATHS:
             check_room_to_generate(request)
         response = await handler(request)
     except web.HTTPClientError as error:
@@ -103,8 +118,8 @@ async def _check_and_answer(request: web.Request, handler: Handler, access: Acce
         response = _refusal(request, failure, getattr(error, "http_status", 500))
     if response.status == 429:
         response.headers["Retry-After"] = str(RETRY_SECONDS)
-    resource = request.match_info.route.resource
-    path = resource.canonical if resource else "unknown"
+    if recording and failure:
+        recording.note_failure(failure.message)
     request.app[MONITOR].answered(path, response.status, failure)
     return response
 
@@ -114,7 +129,9 @@ def _refusal(request: web.Request, failure: Failure, status: int) -> web.Respons
     if len(message) > _LONGEST_MESSAGE:  # it quotes its input; the field is at one of its ends
         half = _LONGEST_MESSAGE // 2
         failure.message = f"{message[:half]} ... {message[-half:]}"
-    if request.path.startswith("/v1/"):
+    if "/v1/messages" in request.path:
+        return anthropic.refusal(failure, status)
+    if "/v1/" in request.path:
         return openai_errors.refusal(failure, status)
     if request.path in control.CONTROL_PATHS:
         return control.refusal(failure, status)

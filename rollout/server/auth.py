@@ -58,9 +58,14 @@ def _is_address(host: str) -> bool:
     return True
 
 
-def _offers(request: web.Request, key: str | None) -> bool:
-    offered = request.headers.get("Authorization", "").encode(errors="replace")
-    return bool(key) and hmac.compare_digest(offered, f"Bearer {key}".encode(errors="replace"))
+def offers_key(request: web.Request, key: str | None) -> bool:
+    """Tells whether a request has a key as a bearer token, or in the header that Anthropic's clients use."""
+
+    def has(header: str, value: str) -> bool:
+        offered = request.headers.get(header, "")
+        return hmac.compare_digest(offered.encode(errors="replace"), value.encode(errors="replace"))
+
+    return bool(key) and (has("Authorization", f"Bearer {key}") or has("X-Api-Key", f"{key}"))
 
 
 def _refuse_web_pages(request: web.Request, access: Access) -> None:
@@ -96,13 +101,13 @@ class ApiKeys:
 
     def _missing_key(self, request: web.Request, access: Access) -> str | None:
         """Says what the request lacks if it does not come from a trusted network."""
-        if _offers(request, self.admin):
+        if offers_key(request, self.admin):
             return None
         if self.trusted_networks and not self.api:
             return f"The address {request.remote} is in no --trusted-network of this server"
         needs_admin_key = access == "admin" and bool(self.admin)
         key = self.admin if needs_admin_key else self.api
-        if key and access != "open" and not _offers(request, key):
+        if key and access != "open" and not offers_key(request, key):
             name = "admin" if needs_admin_key else "API"
             return f"This request needs the {name} key, sent as 'Authorization: Bearer KEY'"
         return None

@@ -88,16 +88,16 @@ def _reply_format(request: web.Request) -> Format:
     return _request_format(request)
 
 
-def _reply(request: web.Request, value: object, status: int = 200) -> web.Response:
+def reply(request: web.Request, value: object, status: int = 200) -> web.Response:
     format = _reply_format(request)
     return web.Response(body=format.encode(value), status=status, content_type=format.content_type)
 
 
 def refusal(request: web.Request, failure: Failure, status: int) -> web.Response:
-    return _reply(request, Failed(failure), status)
+    return reply(request, Failed(failure), status)
 
 
-async def _read_command(request: web.Request, kind: type[CommandT]) -> CommandT:
+async def read_command(request: web.Request, kind: type[CommandT]) -> CommandT:
     check_query(kind, request.query)
     format = _request_format(request)
     if holds_bucket(request):
@@ -113,12 +113,12 @@ async def health(request: web.Request) -> web.Response:
     engine = (await state_of(request)).engine
     if engine.stopping or engine.ended.done():
         raise EngineUnavailable("The engine has stopped")
-    return _reply(request, {})
+    return reply(request, {})
 
 
 async def call(kind: type[Command], request: web.Request) -> web.Response:
     """Runs the command in a request's body, with any that its query adds, and answers with the last reply."""
-    command = await _read_command(request, kind)
+    command = await read_command(request, kind)
     state = await state_of(request)
     if command == Abort():  # everyone's samples
         request.app[KEYS].check(request, "admin")
@@ -126,27 +126,27 @@ async def call(kind: type[Command], request: web.Request) -> web.Response:
         result = await state.engine.call(each)
     if isinstance(result, SyncReport):
         state.versions.native_sync_committed(result.version)
-    return _reply(request, result)
+    return reply(request, result)
 
 
 async def generate(request: web.Request) -> web.StreamResponse:
     """Answers with all the samples, or with a stream of the engine's events."""
-    command = await _read_command(request, Generate)
+    command = await read_command(request, Generate)
     state = await state_of(request)
     await state.versions.wait_until_servable()  # an SGLang trainer may be between two buckets
     async with state.engine.generation(command) as events:
         if command.stream:
             return await _stream(request, state.engine, events)
-        return _reply(request, Samples(await all_samples(events)))
+        return reply(request, Samples(await all_samples(events)))
 
 
 async def score(request: web.Request) -> web.Response:
     """Answers with the score of each sequence."""
-    command = await _read_command(request, ScoreSequences)
+    command = await read_command(request, ScoreSequences)
     state = await state_of(request)
     await state.versions.wait_until_servable()
     async with state.engine.generation(command.to_generate()) as events:
-        return _reply(request, Scores(scores_of(await all_samples(events))))
+        return reply(request, Scores(scores_of(await all_samples(events))))
 
 
 async def _stream(request: web.Request, engine: AdmissionController, events: Events) -> web.StreamResponse:

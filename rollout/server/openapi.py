@@ -31,7 +31,7 @@ def openapi_document(dialects: dict[str, list[Route]], nested_bodies: list[type[
             _add_dialect(operations[method], dialect, body, reply)
         else:
             operations[method] = _operation(dialect, route, body, reply, failed)
-    keys = {name: {"type": "http", "scheme": "bearer"} for name in ("api", "admin")}
+    keys = {name: {"type": "http", "scheme": "bearer"} for name in ("api", "admin", "recording")}
     return {
         "openapi": "3.1.0",
         "info": {"title": "rollout", "version": version("rollout-engine")},
@@ -87,6 +87,6 @@ def _content(dialect: str, schema: JsonObject) -> JsonObject:
 def _security(access: Access) -> list[JsonObject]:
     if access == "open":
         return []
-    if access == "admin":
-        return [{"admin": []}]
+    if access in ("admin", "recording"):
+        return [{access: []}]
     return [{"api": []}, {"admin": []}]

@@ -7,7 +7,8 @@ from aiohttp import web
 
 from rollout.protocol.codec import JSON
 
-Access = Literal["open", "page", "api", "admin"]  # `page` is `api`, but the status page may fetch it too
+# `page` is `api`, but the status page may fetch it too. `recording` needs the key of the recording in its path.
+Access = Literal["open", "page", "api", "admin", "recording"]
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 

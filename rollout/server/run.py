@@ -102,8 +102,9 @@ async def serve(
     allow_many_connections()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     monitor = Monitor()
-    starting = asyncio.create_task(_start_state(options, server_options or ServerOptions(), host_share, monitor))
-    app = make_app(starting, monitor, keys, options.timeout)
+    server_options = server_options or ServerOptions()
+    starting = asyncio.create_task(_start_state(options, server_options, host_share, monitor))
+    app = make_app(starting, monitor, keys, options.timeout, server_options.max_recorded_bytes)
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=2, read_bufsize=_READ_BUFFER_BYTES
     )

@@ -13,6 +13,7 @@ from rollout.protocol.codec import MAX_QUEUE
 from rollout.protocol.errors import EngineUnavailable
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.outputs import Status
+from rollout.protocol.recordings import MAX_RECORDED_BYTES
 from rollout.protocol.sync_commands import Schema
 from rollout.server.admission import STOPPING, AdmissionController
 
@@ -24,6 +25,7 @@ class ServerOptions(msgspec.Struct):
     weight_version: str = "default"
     random_seed: int | None = None
     max_queue: int = MAX_QUEUE
+    max_recorded_bytes: int = MAX_RECORDED_BYTES
     reported: dict[str, Any] = {}  # for /server_info
 
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import msgspec
 
@@ -88,13 +88,13 @@ class Update(NamedTuple):
 class Recorder(Protocol):
     """Where a recording supplies a chat's prompt, and sees what is drawn from it."""
 
-    def params(self, params: SamplingParams) -> SamplingParams:
-        """Returns the parameters to sample with, given the request's."""
+    def adjust(self, request: ChatRequest) -> ChatRequest:
+        """Returns the request to run, given the caller's."""
 
     async def prompt_ids(self, request: ChatRequest) -> list[int]:
         """Returns the prompt, in the place of `encode_chat`."""
 
-    def drawn(self, request: ChatRequest, prompt_ids: list[int], reply: Reply) -> None:
+    def drawn(self, reply: Reply) -> None:
         """Takes a reply that has ended, before the caller gets its last part."""
 
 
@@ -117,7 +117,7 @@ class Chat:
                 updates = self._parse(deltas)
             for delta in deltas:
                 if self.recorder and delta.finish_reason:
-                    self.recorder.drawn(self.request, self.prompt_ids, self.replies[delta.index])
+                    self.recorder.drawn(self.replies[delta.index])
             yield updates
 
     async def finish(self) -> None:
@@ -174,23 +174,40 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _tokenizer_of(state: ServerState) -> Tokenizer:
+def tokenizer_of(state: ServerState) -> Tokenizer:
     if not state.tokenizer:
         raise InvalidRequest("messages needs a tokenizer, and the model has none. Start with --tokenizer")
     return state.tokenizer
 
 
-def encode_chat(state: ServerState, request: ChatRequest) -> list[int]:
-    """Returns the token ids of a chat. It blocks, so it runs in a thread."""
-    tokenizer = _tokenizer_of(state)
-    try:
-        messages = template_messages(request.messages)
-        tools = plain_data("tools", request.tools) or None
+class TemplateInputs(NamedTuple):
+    """A request as the chat template gets it."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
+    variables: dict[str, Any]
+
+    @classmethod
+    def of(cls, request: ChatRequest) -> Self:
         # As in vLLM and SGLang, a last assistant message is continued only on request.
         variables = {"continue_final_message": False} | plain_data("chat_template_kwargs", request.template_variables)
-        return tokenizer.encode_chat(messages, tools, variables, request.add_special_tokens)
-    except Exception as error:  # a template is code, and can raise anything
+        return cls(template_messages(request.messages), plain_data("tools", request.tools) or None, variables)
+
+
+@contextlib.contextmanager
+def refusing_bad_chats() -> Iterator[None]:
+    """Turns any error into a refusal of the messages. A template is code, and can raise anything."""
+    try:
+        yield
+    except Exception as error:
         raise InvalidRequest(f"messages cannot be tokenised ({type(error).__name__}: {error})") from error
+
+
+def encode_chat(state: ServerState, request: ChatRequest) -> list[int]:
+    """Returns the token ids of a chat. It blocks, so it runs in a thread."""
+    tokenizer = tokenizer_of(state)
+    with refusing_bad_chats():
+        return tokenizer.encode_chat(*TemplateInputs.of(request), request.add_special_tokens)
 
 
 def _format_to_parse(tokenizer: Tokenizer, request: ChatRequest) -> ResponseFormat:
@@ -229,14 +246,13 @@ def _has_special_markup(tokenizer: Tokenizer, response_format: ResponseFormat) -
 @contextlib.asynccontextmanager
 async def start_chat(state: ServerState, request: ChatRequest, recorder: Recorder | None = None) -> AsyncIterator[Chat]:
     """Runs a chat for as long as the block lasts."""
-    tokenizer = _tokenizer_of(state)
+    tokenizer = tokenizer_of(state)
     if recorder:
+        request = recorder.adjust(request)
         prompt_ids = await recorder.prompt_ids(request)
     else:
         prompt_ids = await asyncio.to_thread(encode_chat, state, request)
     params, parsers = await asyncio.to_thread(_plan, tokenizer, request, prompt_ids)
-    if recorder:
-        params = recorder.params(params)
     command = generate_command([prompt_ids], params, request.request_id, request.stream)
     async with start_generation(state, command, "messages") as generation:
         generation.refuse_long_prompts(state.info)

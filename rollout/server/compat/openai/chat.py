@@ -156,7 +156,8 @@ class _ChatCompletion:
 async def chat_completions(request: web.Request, recorder: Recorder | None = None) -> web.StreamResponse:
     body = await read_body(request, ChatBody)
     state = await state_of(request)
-    check_model(state, body.model)
+    if not recorder:
+        check_model(state, body.model)
     async with start_chat(state, body.to_request(), recorder) as chat:
         answer = _ChatCompletion(state, body, chat)
         if body.stream:
