@@ -43,7 +43,7 @@ class Episode:
         if continues_final_message(self.messages, self._options):
             self._prefill = checked_message(self._opening.pop())["content"]
             self._turn_start = self._turn_start[: self._turn_start.rfind(self._prefill.strip())]
-            self._options["add_generation_prompt"] = True
+            self._options |= {"add_generation_prompt": True, "continue_final_message": False}  # for later turns
 
     @classmethod
     def from_ids(cls, prompt_ids: list[int], messages: Messages) -> Self:

@@ -33,7 +33,8 @@ def ids_after_turn(
     before = [*history, _stand_in(marker, calls)]
 
     def text_after_stand_in(following: Sequence[Message], **changes: Any) -> str:
-        settings = options | {"continue_final_message": False} | changes
+        is_prefill = bool(following and options.get("continue_final_message"))
+        settings = options | {"continue_final_message": is_prefill} | changes
         try:
             parts = render_chat(tokenizer, [*before, *following], len(before), **settings).split(marker)
         except Exception as error:  # a template is code, and can raise anything

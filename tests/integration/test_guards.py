@@ -91,6 +91,8 @@ def test_every_registered_route_needs_its_key_and_shows_none(guarded, admin):
     assert {path for _, path in routes} > OPEN | FOR_USERS
     for method, path in routes:
         allowed = {ADMIN} | ({API, None, "wrong"} if path in OPEN else {API} if path in FOR_USERS else set())
+        if path.startswith("/recordings/{name}"):  # it needs that recording's key
+            allowed = set()
         for key in (None, "wrong", API, ADMIN):
             body = {"nonsense": 1} if key == ADMIN else {}  # or it would pause, sleep and so on
             response = ask(guarded, method, path, key, json=body)
