@@ -57,7 +57,11 @@ _GENERATING_PATHS = {route.path for route in _ROUTES.values() if route.generates
 
 
 def make_app(
-    starting: asyncio.Task[ServerState], monitor: Monitor, keys: ApiKeys, timeout: float, max_recorded_bytes: int = MAX_RECORDED_BYTES
+    starting: asyncio.Task[ServerState],
+    monitor: Monitor,
+    keys: ApiKeys,
+    timeout: float,
+    max_recorded_bytes: int = MAX_RECORDED_BYTES,
 ) -> web.Application:
     """Builds the application. It answers at once, and the routes that need the engine wait for `starting`."""
     accesses: dict[web.AbstractRoute, Access] = {}

@@ -61,7 +61,8 @@ def agent_model(seed=0):
     for row, followers in zip(logits, FOLLOWERS.values(), strict=True):
         row[[tokenizer.encode(follower)[0] for follower in followers]] = 24
     hidden = model.model.norm(embeddings[[tokenizer.encode(token)[0] for token in FOLLOWERS]])
-    model.lm_head.weight.copy_((torch.linalg.pinv(hidden) @ logits).T)
+    head = model.lm_head.weight  # it stays random in the directions that only the context moves
+    head += (torch.linalg.pinv(hidden) @ (logits - hidden @ head.T)).T
     return model
 
 
@@ -158,7 +159,9 @@ def sdk_agent(base_url, api_key, stream=False, over_chat=False):
     async def play():
         async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as api:
             model = (agents.OpenAIChatCompletionsModel if over_chat else agents.OpenAIResponsesModel)("default", api)
-            agent = agents.Agent("calculator", instructions="Be brief.", tools=list(map(as_tool, FUNCTIONS)), model=model)
+            agent = agents.Agent(
+                "calculator", instructions="Be brief.", tools=list(map(as_tool, FUNCTIONS)), model=model
+            )
             items = []
             while len(results) < NUM_CALLS:
                 if stream:

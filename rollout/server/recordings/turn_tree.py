@@ -30,8 +30,9 @@ def _identity(message: Message) -> Any:
     """Returns what makes two messages the same. Agents pass a reply back with keys added, and often trimmed."""
     if message["role"] != "assistant":
         return message
-    calls = [(call.get("id"), call.get("function")) for call in message.get("tool_calls") or ()]
-    return [message["content"].strip(), calls]
+    calls = message.get("tool_calls", ())
+    called = [(call.get("id"), call["function"].get("name"), call["function"]["arguments"]) for call in calls]
+    return [message["content"].strip(), called]
 
 
 class Conversation:
