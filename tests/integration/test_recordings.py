@@ -308,7 +308,7 @@ def test_a_recording_expires_only_without_its_trainer(server, client):
 async def record_agents(client, num_agents, seed, **options):
     async def run(index):
         async with client.record(SamplingParams(max_tokens=20, seed=seed + index), **options) as recording:
-            await asyncio.to_thread(chat_agent, recording.base_url, recording.api_key)
+            await asyncio.to_thread(chat_agent, recording.base_url, recording.api_key, max_turns=3)
             return recording.base_url, await recording.episodes()
 
     return await asyncio.gather(*map(run, range(num_agents)))
@@ -317,13 +317,13 @@ async def record_agents(client, num_agents, seed, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("follow_template", [False, True])
 def test_grpo_on_recorded_episodes_learns(follow_template, server, client, model):
-    """The reward is the share of the calls that add, less a cost for each turn. At first, half of them multiply."""
+    """The reward is the share of three turns that call `add`. At first, one in six does."""
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
 
     def reward(episodes):
         replies = [message for message in episodes[-1].messages if message["role"] == "assistant"]
         names = [call["function"]["name"] for reply in replies for call in reply.get("tool_calls", ())]
-        return names.count("add") / len(names) - 0.03 * len(replies)
+        return names.count("add") / 3
 
     async def train():
         means, most_episodes = [], 0

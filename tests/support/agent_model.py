@@ -70,10 +70,10 @@ def call(name, arguments):
     return str(FUNCTIONS[name](**json.loads(arguments) if isinstance(arguments, str) else arguments))
 
 
-def chat_agent(base_url, api_key, stream=False):
+def chat_agent(base_url, api_key, stream=False, max_turns=100):
     api = openai.OpenAI(base_url=base_url, api_key=api_key)
     messages, results = [QUESTION], []
-    while True:
+    for _ in range(max_turns):
         request = {"model": "default", "messages": messages, "tools": CHAT_TOOLS}
         if stream:
             with api.chat.completions.stream(**request | {"tools": openai.omit}, extra_body=request) as chunks:
@@ -86,8 +86,9 @@ def chat_agent(base_url, api_key, stream=False):
             messages.append({"role": "tool", "tool_call_id": each.id, "content": results[-1]})
         if not message.tool_calls:
             if len(results) >= NUM_CALLS:
-                return results, message.content
+                break
             messages.append(QUESTION)
+    return results, message.content
 
 
 def responses_agent(base_url, api_key, stream=False, uses_ids=False):

@@ -49,6 +49,8 @@ class RequestRecorder:
     def adjust(self, request: ChatRequest) -> ChatRequest:
         if request.params.n > MAX_CHOICES:
             raise InvalidRequest(f"n may be at most {MAX_CHOICES} in a recording")
+        if request.params.prompt_logprobs:
+            raise InvalidRequest("prompt_logprobs cannot be had in a recording, which only generates")
         fixed = self._recording.settings.params
         self._num_unfinished = request.params.n
         return dataclasses.replace(
