@@ -201,7 +201,7 @@ class _Trial:
         expert_offsets = topk_ids.new_zeros(spec.num_experts + 1)
         score_bias, logit_bias, expert_scales = (
             Weight(self._random(spec.num_experts) / 8, (spec.num_experts,)) if is_used else None
-            for is_used in (spec.num_groups > 1, spec.has_logit_bias, spec.has_expert_scales)
+            for is_used in (spec.has_score_bias, spec.has_logit_bias, spec.has_expert_scales)
         )
         router_logits = torch.randn(height, spec.num_experts, generator=self._generator).to(ops.device)
         ops.select_experts(

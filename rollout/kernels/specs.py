@@ -184,6 +184,7 @@ class RouterSpec:
     num_groups: int = 1
     topk_groups: int = 1  # experts come only from this many groups, whose best experts score highest
     group_score_experts: int = 2  # how many experts that is, 1 or 2
+    has_score_bias: bool = False  # the router works in float32, with sigmoids and `e_score_correction_bias`
     has_logit_bias: bool = False  # the router is a linear layer with a bias
     has_expert_scales: bool = False  # each expert has a number that multiplies its top-k weight
 

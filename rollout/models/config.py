@@ -79,7 +79,6 @@ class MoEConfig:
     shared_intermediate_size: int = 0  # 0 if there is no shared expert
     shared_name: str = "shared_experts"
     has_shared_gate: bool = False  # the sigmoid of one more logit scales the shared expert's output
-    has_score_bias: bool = False  # the router works in float32, with sigmoids and `e_score_correction_bias`
     names_on_disk: MoENames | None = None  # where checkpoints have other names than the model in memory
     router_name: str = "gate"  # the module that has the router's weight
     has_float32_router: bool = False  # even without a score bias

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import TRITON_DEVICE
 from support.kernel_helpers import (
+    CPU,
     agree,
     blank,
     buffer,
@@ -19,6 +20,7 @@ from support.kernel_helpers import (
 from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.cuda import matmul, matmul_tilings
 from rollout.kernels.cuda.ops import TritonOps, _graph_sizes
+from rollout.kernels.reference import ReferenceOps
 from rollout.kernels.self_check import _EXPERT_LOADS, first_wrong_kernel
 from rollout.kernels.specs import (
     GELU_TANH,
@@ -36,7 +38,7 @@ ROUTINGS = [
     RouterSpec(5, 2, False),
     RouterSpec(8, 1, True, has_logit_bias=True),
     RouterSpec(12, 3, False, 2.0, num_groups=3, topk_groups=1, group_score_experts=1, has_expert_scales=True),
-    RouterSpec(24, 5, True, 2.5, num_groups=6, topk_groups=2),
+    RouterSpec(24, 5, True, 2.5, num_groups=6, topk_groups=2, has_score_bias=True),
 ]
 GPT_OSS = ExpertSpec(Activation(ActivationKind.CLAMPED_SWIGLU, 1.702, 1.0), is_interleaved=True)
 
@@ -50,7 +52,7 @@ def routed(ops, routing, logits, bias):
     experts = ints(ops, [[-1] * routing.top_k] * len(logits))
     topk_weights = torch.zeros(experts.shape, device=ops.device)
     vector = Weight(bias.to(ops.device), bias.shape)
-    uses = (routing.topk_groups > 1, routing.has_logit_bias, routing.has_expert_scales)
+    uses = (routing.has_score_bias, routing.has_logit_bias, routing.has_expert_scales)
     score_bias, *others = (vector if is_used else None for is_used in uses)
     count = RowCount(ops.device, len(logits))
     ops.select_experts(count, routing, logits.to(ops.device), score_bias, experts, topk_weights, *others)
@@ -279,3 +281,10 @@ def test_the_self_check_covers_moe_and_mla(make, monkeypatch):
     assert first_wrong_kernel(make(), *shapes) is None
     monkeypatch.setattr(broken := make(), "combine", lambda *operands, add: None)
     assert first_wrong_kernel(broken, *shapes) == "combine"
+
+
+def test_the_self_check_covers_a_score_bias_without_groups(monkeypatch):
+    ops = ReferenceOps(CPU, torch.float32, torch.float32)
+    right = ops.select_experts
+    monkeypatch.setattr(ops, "select_experts", lambda *operands: right(*operands[:3], None, *operands[4:]))
+    assert first_wrong_kernel(ops, [], 16, 32, RouterSpec(8, 2, True, has_score_bias=True)) == "select_experts"

@@ -45,7 +45,9 @@ NATIVE = {
     "phi3": {"sliding_window": 50, "original_max_position_embeddings": 60, "partial_rotary_factor": 0.5}
     | {"rope_parameters": LONG_ROPE},
     "glm4_moe": GROUPS | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5},
-    "glm4_moe_lite": LATENT | GROUPS | {"q_lora_rank": 14, "mlp_layer_types": ["sparse", "dense"]},
+    "glm4_moe_lite": LATENT
+    | GROUPS
+    | {"q_lora_rank": 14, "mlp_layer_types": ["sparse", "dense"], "n_group": 1, "topk_group": 1},
     "deepseek_v2": LATENT
     | GROUPS
     | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0, "mlp_bias": True}

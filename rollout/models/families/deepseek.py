@@ -41,6 +41,7 @@ def deepseek_moe(config: Any, layers: tuple[int, ...] | None = None) -> MoEConfi
         routed_scaling_factor=config.routed_scaling_factor,
         num_groups=config.n_group,
         topk_groups=config.topk_group,
+        has_score_bias=True,
     )
     if layers is None:
         layers = tuple(range(config.first_k_dense_replace, config.num_hidden_layers))
@@ -49,7 +50,6 @@ def deepseek_moe(config: Any, layers: tuple[int, ...] | None = None) -> MoEConfi
         layers=layers,
         intermediate_size=config.moe_intermediate_size,
         shared_intermediate_size=config.moe_intermediate_size * config.n_shared_experts,
-        has_score_bias=True,
     )
 
 
@@ -65,11 +65,11 @@ def _deepseek_v2(config: Any) -> Fields:
     """Its router takes a softmax, and ranks a group by its one best expert."""
     require(config, norm_topk_prob=False, scoring_func="softmax", moe_layer_freq=1)
     moe = deepseek_moe(config)
-    routing = replace(moe.routing, group_score_experts=1)
+    routing = replace(moe.routing, group_score_experts=1, has_score_bias=False)
     if config.topk_method != "group_limited_greedy":
         require(config, topk_method="greedy")
         routing = replace(routing, num_groups=1, topk_groups=1)
-    moe = replace(moe, routing=routing, has_score_bias=False, has_float32_router=True)
+    moe = replace(moe, routing=routing, has_float32_router=True)
     return _mla_layers(config, moe, rope_interleave=True) | {"mlp_bias": config.mlp_bias}
 
 

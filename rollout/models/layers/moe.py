@@ -61,10 +61,10 @@ class MoEBlock:
         model.add_linear(router, f"{module}.weight", (num_experts, hidden_size))
         if moe.has_shared_gate:
             model.add_linear(router, f"{prefix}.shared_expert_gate.weight", (1, hidden_size))
-        if moe.has_float32_router or moe.has_score_bias:
+        if moe.has_float32_router or moe.routing.has_score_bias:
             layout.precisions[router] = "float32"
         vectors = [  # which `select_experts` takes
-            ("score_bias", f"{module}.e_score_correction_bias", moe.has_score_bias),
+            ("score_bias", f"{module}.e_score_correction_bias", moe.routing.has_score_bias),
             ("logit_bias", f"{module}.bias", moe.routing.has_logit_bias),
             ("expert_scales", f"{prefix}.router.per_expert_scale", moe.routing.has_expert_scales),
         ]
