@@ -148,12 +148,12 @@ def test_prefixes_turns_drafts_sleep_and_syncs(family, device, tmp_path):
 def test_the_chunked_form_serves_groups_and_later_turns_in_16_bits(dtype, tolerance, tmp_path):
     """A GPU takes that form only in 16 bits. The first turn is too long for a CUDA graph, and the second is not."""
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    model = build("qwen3_5_text", **heads).to(dtype)
-    with Engine(saved(model, tmp_path), device="cuda", max_running=64, kv_cache_tokens=2048) as engine:
+    model, rounded = (build("qwen3_5_text", **heads) for _ in range(2))
+    model.load_state_dict(rounded.to(dtype).state_dict())
+    with Engine(saved(rounded, tmp_path), device="cuda", max_running=64, kv_cache_tokens=2048) as engine:
         params = replace(BRIEF, n=2, max_tokens=8)
         first = engine.generate([TEXT[:150], TEXT[:100] + TEXT[200:240]], params)
         second = engine.generate([first[0].prompt_ids + first[0].token_ids + TEXT[300:350]], params)
         assert engine.status().computed_tokens == 149 + 43 + 50 + 6 * 8
-    model.float()
     for sample in first + second:
         assert gaps(model, sample).mean() < tolerance

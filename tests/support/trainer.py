@@ -154,14 +154,15 @@ def sharded_parts():
 
     dist.init_process_group("gloo")
     on_experts = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    for family, settings in {"qwen2_moe": on_experts, "gpt_oss": on_experts, "phi3": {}}.items():
+    # A fused weight's lora_A goes with each of its parts.
+    num_repeats = {"phi3": 2 * 3, "qwen3_5_text": 2 * 2}
+    for family, settings in {"qwen2_moe": on_experts, "gpt_oss": on_experts, "phi3": {}, "qwen3_5_text": {}}.items():
         with RolloutClient.launch(sharded(build(family, 1), "fsdp2"), tp_size=2) as client:
             for seed, style in enumerate(("fsdp2", "fsdp1-lora")):
                 client.update_weights(sharded(build(family, seed), style))
                 whole, own = (adapted(build(family, seed), **settings) for _ in range(2))
                 report = client.update_weights(sharded(own, style))
-                repeated = 2 * 3 * 4 * 48 * 4 if family == "phi3" else 0  # a fused weight's lora_A goes with each part
-                assert report.bytes == trained_bytes(whole) + repeated
+                assert report.bytes == trained_bytes(whole) + num_repeats.get(family, 0) * 4 * 48 * 4
                 assert_serves(client, whole)
                 dist.barrier()
     dist.destroy_process_group()
