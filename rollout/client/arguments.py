@@ -58,6 +58,8 @@ def folder_path(folder: Any) -> str:
 
 def command(kind: type[CommandT], **fields: Any) -> CommandT:
     """Builds a command, with the checks that a server makes of its body."""
+    if isinstance(policy := fields.get("policy"), str):
+        checked_text("policy", policy)
     try:
         return msgspec.convert({name: _plain(value) for name, value in fields.items()}, kind)
     except msgspec.ValidationError as error:

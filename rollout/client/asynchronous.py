@@ -135,8 +135,10 @@ class AsyncApi:
         in_flight: InFlight = "recompute",
         transport: str = "auto",
         group: Any = None,
+        policy: str | None = None,
     ) -> SyncReport:
-        return await self.sync(version, in_flight=in_flight, transport=transport, group=group).update(weights)
+        sync = self.sync(version, in_flight=in_flight, transport=transport, group=group, policy=policy)
+        return await sync.update(weights)
 
     async def update_weights_from_tensor(
         self,
@@ -151,12 +153,26 @@ class AsyncApi:
         return await sync.update(weights)
 
     async def update_weights_from_disk(
-        self, folder: str | os.PathLike[str], *, version: int | None = None, in_flight: InFlight = "recompute"
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        version: int | None = None,
+        in_flight: InFlight = "recompute",
+        policy: str | None = None,
     ) -> SyncReport:
         path = folder_path(folder)
-        report = await self._call(sync_commands.LoadFromDisk, folder=path, version=version, in_flight=in_flight)
+        fields = {"folder": path, "version": version, "in_flight": in_flight, "policy": policy}
+        report = await self._call(sync_commands.LoadFromDisk, **fields)
         assert report  # only a load that does not commit has none
         return report
+
+    async def snapshot(self, policy: str, *, in_flight: InFlight = "recompute") -> SyncReport:
+        report = await self._call(sync_commands.Snapshot, policy=policy, in_flight=in_flight)
+        assert report
+        return report
+
+    async def drop_policy(self, policy: str) -> None:
+        await self._call(sync_commands.DropPolicy, policy=policy)
 
     def sync(
         self,
@@ -166,8 +182,10 @@ class AsyncApi:
         transport: str = "auto",
         group: Any = None,
         partial: bool = False,
+        policy: str | None = None,
     ) -> AsyncSync:
-        return AsyncSync(self._session.sync(transport, group, version=version, in_flight=in_flight, partial=partial))
+        begin = {"version": version, "in_flight": in_flight, "partial": partial, "policy": policy}
+        return AsyncSync(self._session.sync(transport, group, **begin))
 
     async def pause(self) -> None:
         await self._call(commands.Pause)

@@ -105,13 +105,15 @@ class BlockingApi:
         in_flight: InFlight = "recompute",
         transport: str = "auto",
         group: Any = None,
+        policy: str | None = None,
     ) -> SyncReport:
         """Replaces all weights with those of a model, a mapping or (name, tensor) pairs.
 
         `in_flight` says what running samples do: "recompute" their KV, "keep" it, "wait" to finish first, or "abort".
         Every rank that holds a sharded or DDP model calls this, as does every rank of a given process `group`.
+        With `policy`, the weights become that named policy's, and the live ones stay.
         """
-        return self._session.sync(transport, group, version=version, in_flight=in_flight).update(weights)
+        return self._session.sync(transport, group, version=version, in_flight=in_flight, policy=policy).update(weights)
 
     def update_weights_from_tensor(
         self,
@@ -126,13 +128,29 @@ class BlockingApi:
         return self._session.sync(transport, group, version=version, in_flight=in_flight, partial=True).update(weights)
 
     def update_weights_from_disk(
-        self, folder: str | os.PathLike[str], *, version: int | None = None, in_flight: InFlight = "recompute"
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        version: int | None = None,
+        in_flight: InFlight = "recompute",
+        policy: str | None = None,
     ) -> SyncReport:
-        """Replaces all weights with the safetensors in a folder on the engine's host."""
+        """Replaces the live or a named policy's weights with a model or a PEFT adapter on the engine's host."""
         path = folder_path(folder)
-        report = self._call(sync_commands.LoadFromDisk, folder=path, version=version, in_flight=in_flight)
+        fields = {"folder": path, "version": version, "in_flight": in_flight, "policy": policy}
+        report = self._call(sync_commands.LoadFromDisk, **fields)
         assert report  # only a load that does not commit has none
         return report
+
+    def snapshot(self, policy: str, *, in_flight: InFlight = "recompute") -> SyncReport:
+        """Freezes the weights now served, with their version, as a named policy. It replaces one of that name."""
+        report = self._call(sync_commands.Snapshot, policy=policy, in_flight=in_flight)
+        assert report
+        return report
+
+    def drop_policy(self, policy: str) -> None:
+        """Frees a named policy. Its unfinished samples end with an error."""
+        self._call(sync_commands.DropPolicy, policy=policy)
 
     @contextlib.contextmanager
     def sync(
@@ -143,9 +161,11 @@ class BlockingApi:
         transport: str = "auto",
         group: Any = None,
         partial: bool = False,
+        policy: str | None = None,
     ) -> Iterator["Sync"]:
         """Begins a sync to `put` tensors into. It commits when the block ends, and an exception aborts it."""
-        with self._session.sync(transport, group, version=version, in_flight=in_flight, partial=partial) as sync:
+        begin = {"version": version, "in_flight": in_flight, "partial": partial, "policy": policy}
+        with self._session.sync(transport, group, **begin) as sync:
             self._stopped_by["halted_for_sync"] = threading.current_thread()
             try:
                 yield sync

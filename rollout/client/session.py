@@ -29,10 +29,12 @@ Event = Started | Progress | BaseException | None  # None ends a generation
 T = TypeVar("T")
 
 
-def _shows_a_sync(event: Started | Progress) -> bool:
-    """Returns whether an event comes from weights other than those that the engine started with."""
+def _shows_a_sync(event: Started | Progress, has_named_policies: bool) -> bool:
+    """Returns whether an event shows that the live weights are not those that the engine started with."""
     if isinstance(event, Started):
         return event.epoch > 0
+    if has_named_policies:  # whose versions are their own
+        return False
     return any(delta.weight_versions[-1] != 0 for delta in event.deltas if delta.weight_versions)
 
 
@@ -103,6 +105,8 @@ class Session:
 
     def note_sync(self, report: SyncReport, is_adapter_alone: bool) -> None:
         """Remembers a commit, so that an engine that is restarted after it refuses to generate."""
+        if report.policy is not None:  # it refuses a policy that it lacks anyway
+            return
         base_epoch = report.epoch
         if is_adapter_alone:
             base_epoch = self._last_sync.base_epoch if self._last_sync else 0
@@ -115,7 +119,7 @@ class Session:
             async with contextlib.aclosing(channel.generate(command)) as events:
                 async for event in events:
                     if not self._has_sampled_synced_weights:
-                        self._has_sampled_synced_weights = _shows_a_sync(event)
+                        self._has_sampled_synced_weights = _shows_a_sync(event, has_named_policies)
                     surplus = quota_counter.surplus_after(event) if quota_counter else None
                     deliver(event)
                     if surplus:
@@ -126,6 +130,7 @@ class Session:
                 deliver(done.exception())
 
         command = replace(command, least_epoch=self._least_epoch())
+        has_named_policies = bool(command.policies)
         quota_counter = None if quota is None else Quota(quota)
         future = self._run(pump)
         future.add_done_callback(deliver_end)

@@ -14,7 +14,7 @@ from rollout.frontend.worker_client import WorkerClient
 from rollout.protocol.errors import SyncError
 from rollout.protocol.outputs import SyncReport
 from rollout.protocol.receiver import NUM_BUCKETS, FindAdapter, OpenedFolder, OpenFolder, Put, Randomise, Read
-from rollout.protocol.sync_commands import LoadFromDisk, NewVersion, SyncBegin, SyncCommit
+from rollout.protocol.sync_commands import LoadFromDisk, SyncBegin, SyncCommit
 from rollout.protocol.worker import Message
 from rollout.utils.aio import may_go_unread
 from rollout.weights.lora import check_adapter_size
@@ -25,13 +25,14 @@ R = TypeVar("R")
 
 
 async def load_from_disk(workers: WorkerClient, syncs: SyncCoordinator, command: LoadFromDisk) -> SyncReport | None:
-    """Replaces the weights with those in a folder, as one sync."""
-    new_version = {name: getattr(command, name) for name in NewVersion.__struct_fields__}
-    lora_ranks = await _find_lora_ranks(workers, command.folder)
-    opened = await syncs.begin(SyncBegin(**new_version, adapter=lora_ranks))
+    """Replaces the weights with those in a folder, as one sync. A named policy takes a plain LoRA without its base."""
+    lone_ranks = await _find_lora_ranks(workers, command.folder, alone=True) if command.policy else {}
+    lora_ranks = lone_ranks or await _find_lora_ranks(workers, command.folder)
+    is_alone = bool(lone_ranks)
+    opened = await syncs.begin(command.to_begin(adapter=lora_ranks, partial=is_alone, stages_later=is_alone))
     async with syncs.working_on(opened.sync_id) as sync:
         sync.transport = "disk"
-        await _load_checkpoint(workers, command.folder)
+        await _load_checkpoint(workers, OpenFolder(command.folder, is_alone))
     if not command.commit:
         return None
     return await syncs.commit(SyncCommit(sync_id=opened.sync_id))
@@ -45,7 +46,7 @@ async def load_first(workers: WorkerClient, syncs: SyncCoordinator, random: bool
         if random:
             await workers.ask_receivers(Randomise())
         else:
-            await _load_checkpoint(workers, None)
+            await _load_checkpoint(workers, OpenFolder(None))
     await syncs.commit(SyncCommit(sync_id=opened.sync_id))
 
 
@@ -58,21 +59,21 @@ async def _ask_reader(workers: WorkerClient, reader: int, message: Message[R]) -
         raise SyncError(f"Rank {reader}'s disk has not answered for {timeout:g} s") from None
 
 
-async def _find_lora_ranks(workers: WorkerClient, folder: str | None) -> dict[str, int]:
+async def _find_lora_ranks(workers: WorkerClient, folder: str | None, alone: bool = False) -> dict[str, int]:
     """Returns the LoRA rank, by weight, of the adapter in a folder. It is empty if there is none."""
-    lora_ranks = await _ask_reader(workers, 0, FindAdapter(folder))
+    lora_ranks = await _ask_reader(workers, 0, FindAdapter(folder, alone))
     check_adapter_size(workers.ready[0].schema, lora_ranks)
     return lora_ranks
 
 
-async def _load_checkpoint(workers: WorkerClient, folder: str | None) -> None:
-    """Fills the open sync from a folder that every host has, by default the model's own."""
+async def _load_checkpoint(workers: WorkerClient, opening: OpenFolder) -> None:
+    """Fills the open sync from a folder that every host has."""
     ranks_by_host: dict[str, list[int]] = {}
     for ready in workers.ready:
         ranks_by_host.setdefault(ready.host, []).append(ready.rank)
     hosts = list(ranks_by_host.values())
 
-    folders = await asyncio.gather(*(_ask_reader(workers, ranks[0], OpenFolder(folder)) for ranks in hosts))
+    folders = await asyncio.gather(*(_ask_reader(workers, ranks[0], opening) for ranks in hosts))
     for warning in folders[0].warnings:
         log.warning("%s", warning)
     total = sum(size for _, size in folders[0].buckets)

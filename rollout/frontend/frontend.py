@@ -137,6 +137,10 @@ class Frontend:
                 return await self._syncs.abort(command.sync_id, command.cause)
             case sync_commands.LoadFromDisk():
                 return await load_from_disk(self._workers, self._syncs, command)
+            case sync_commands.Snapshot():
+                return await self._syncs.snapshot(command)
+            case sync_commands.DropPolicy():
+                return await self._syncs.drop_policy(command.policy)
         raise TypeError(f"{type(command).__name__} is not a command for `call`")
 
     async def _suspend(self, message: worker.Pause | worker.Sleep) -> None:

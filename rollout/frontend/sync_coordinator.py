@@ -18,6 +18,7 @@ from rollout.protocol.receiver import AbortTransfer, Connect, FinishTransfer, Pu
 from rollout.protocol.sync_commands import (
     Connected,
     Rendezvous,
+    Snapshot,
     SyncBegin,
     SyncCommit,
     SyncConnect,
@@ -33,6 +34,7 @@ from rollout.protocol.worker import (
     BeginSync,
     CommitSync,
     Committed,
+    DropPolicy,
     HaltSteps,
     PrepareSync,
     ReleaseSteps,
@@ -92,7 +94,7 @@ class OpenSync:
         # What has come
         self.num_buckets = 0
         self.bucket_sent = asyncio.Event()
-        self.transport: Transport | Literal["disk"] = "http"
+        self.transport: Transport | Literal["disk", "none"] = "http"
         self.received: list[Received] = []  # by rank
         self.checksums: dict[str, int] = {}
         self.matches_sender = False  # the sender gave checksums too, and they are equal
@@ -125,7 +127,7 @@ class SyncCoordinator:
 
     # Begin
 
-    async def begin(self, command: SyncBegin, is_first: bool = False) -> SyncOpened:
+    async def begin(self, command: SyncBegin, is_first: bool = False, is_snapshot: bool = False) -> SyncOpened:
         sync_id = command.sync_id or secrets.token_hex(8)
         try:
             await self._wait_for_turn()
@@ -141,7 +143,14 @@ class SyncCoordinator:
         async with self.working_on(sync.id):
             lora_ranks = accepted_lora_ranks(self._ready.schema, command.adapter)
             begin = BeginSync(
-                command.in_flight, command.partial, is_first, command.after_epoch, lora_ranks, command.stages_later
+                in_flight=command.in_flight,
+                partial=command.partial,
+                is_first=is_first,
+                after_epoch=command.after_epoch,
+                lora_ranks=lora_ranks,
+                stages_later=command.stages_later,
+                policy=command.policy,
+                is_snapshot=is_snapshot,
             )
             base_checksums = await self._workers.ask_core(begin)
         sync.is_partial = command.partial or bool(base_checksums)
@@ -155,6 +164,20 @@ class SyncCoordinator:
             link_id=self._link_id,
             held=base_checksums,
         )
+
+    async def snapshot(self, command: Snapshot) -> SyncReport | None:
+        """Runs a sync in which no tensor travels, so that it is as atomic over replicas as any other."""
+        opened = await self.begin(command.to_begin(partial=True, stages_later=True), is_snapshot=True)
+        sync = self._find(opened.sync_id)
+        sync.transport = "none"
+        sync.move_to(State.VERIFYING)
+        sync.move_to(State.VERIFIED)
+        return await self.commit(SyncCommit(sync_id=sync.id)) if command.commit else None
+
+    async def drop_policy(self, name: str) -> None:
+        """Frees a named policy between two syncs."""
+        await self._wait_for_turn()
+        await self._workers.ask_core(DropPolicy(name))
 
     async def _wait_for_turn(self) -> None:
         try:
@@ -241,7 +264,7 @@ class SyncCoordinator:
 
     async def prepare(self, command: SyncPrepare) -> str:
         """Does what can be refused of a commit, and returns a digest of the values that have come."""
-        async with self.working_on(command.sync_id) as sync:
+        async with self.working_on(command.sync_id, may_be_prepared=self._is_snapshot(command.sync_id)) as sync:
             await self._verify(sync, command.checksums)
             if (command.in_flight or sync.begin.in_flight) == "wait":
                 await self._workers.ask_core(PrepareSync())
@@ -279,16 +302,18 @@ class SyncCoordinator:
     async def _finish_commit(self, sync: OpenSync, reply: Awaitable[Committed]) -> SyncReport:
         """Records a commit when the engine core has made it, whether or not its trainer is still there."""
         committed = await reply
-        self.epoch = sync.epoch
+        if sync.begin.policy is None:
+            self.epoch = sync.epoch
         report = SyncReport(
             version=committed.version,
-            bytes=sync.received[0].bytes,
+            bytes=sync.received[0].bytes if sync.received else 0,
             seconds=time.monotonic() - sync.started,
             transport=sync.transport,
             staged=committed.staged,
             verified=sync.matches_sender,
             stall_seconds=committed.stall_seconds,
-            epoch=self.epoch,
+            epoch=sync.epoch,
+            policy=sync.begin.policy,
             change=committed.change,
         )
         is_aborting = sync.state is State.ABORTING
@@ -420,6 +445,9 @@ class SyncCoordinator:
         asyncio.get_running_loop().call_later(tick, self._watch_lease, sync)
 
     # Look-ups
+
+    def _is_snapshot(self, sync_id: str) -> bool:
+        return self._find(sync_id).transport == "none"
 
     def _open_sync(self, sync_id: str) -> OpenSync | None:
         return self._current if self._current and self._current.id == sync_id else None

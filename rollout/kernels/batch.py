@@ -93,6 +93,7 @@ class Batch:
     tokens: Tensor  # [max_tokens]; -1 - i stands for drawn[i], which the host has not seen yet
     positions: Tensor  # [max_tokens]
     slots: Tensor  # [max_tokens]: which row of a page table is the token's sequence's
+    policies: Tensor  # [max_tokens]: the number of the token's policy, which decides its adapter
     # [cache groups, max_running, max_pages]. Groups from 1 up give their pages back, so an entry that the slot's rows
     # cannot see is stale: its page has memory, but may hold any bits.
     page_tables: Tensor
@@ -126,6 +127,7 @@ class Batch:
             tokens=zeros(max_tokens),
             positions=zeros(max_tokens),
             slots=zeros(max_tokens),
+            policies=zeros(max_tokens),
             page_tables=zeros(num_groups, max_running, max_pages),
             runs=RowCount(device),
             run_table=zeros(max_running, len(Run)),

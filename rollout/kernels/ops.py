@@ -13,13 +13,13 @@ from torch import Tensor
 from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import PlannedCopy
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
+from rollout.kernels.lora import LowRank
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
     PLAIN_EXPERTS,
     Activation,
     AttentionSpec,
     ExpertSpec,
-    LowRank,
     Norm,
     Placeholders,
     RouterSpec,
@@ -30,6 +30,8 @@ from rollout.kernels.specs import (
 
 class Ops(ABC):
     """A backend: `CpuOps`, `TritonOps` or `ReferenceOps`. It also decides how weights and KV pages lie in memory."""
+
+    lora_splits = 1  # the partial sums that `add_lora` keeps of each value between the two factors
 
     def __init__(self, device: torch.device, weight_dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device
@@ -136,10 +138,18 @@ class Ops(ABC):
         """Looks tokens up in a table that starts at `first_token`, times `scale`. Other tokens give zeros."""
 
     @abstractmethod
-    def linear(
-        self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
+    def linear(self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
+        """Writes x @ weight.T + bias to `out`: [rows, in_features] to [rows, out_features]."""
+
+    @abstractmethod
+    def add_lora(self, num_rows: RowCount, x: Tensor, update: LowRank, out: Tensor) -> None:
+        """Adds to each row of `out` the update that its policy's adapter makes of that row of `x`, if it has one."""
+
+    @abstractmethod
+    def grouped_lora_down(
+        self, num_pairs: RowCount, x: Tensor, offsets: Tensor, source_rows: Tensor | None, update: LowRank
     ) -> None:
-        """Writes x @ weight.T + bias to `out`, or adds it: [rows, in_features] to [rows, out_features]."""
+        """Fills `update.values` for the product of experts that then takes `update`, and the same rows."""
 
     @abstractmethod
     def grouped_linear(

@@ -1,6 +1,7 @@
 """Every op in plain torch, on any device: the definition that the tuned kernels are tested against."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn import functional
 from rollout.kernels.batch import PAGE_TOKENS, Batch, RowCount
 from rollout.kernels.checked_copy import reference_copy
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights, reference_gated_delta_net
+from rollout.kernels.lora import LoraFactors, LowRank
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
 from rollout.kernels.specs import (
@@ -20,7 +22,6 @@ from rollout.kernels.specs import (
     AttentionSpec,
     Draw,
     ExpertSpec,
-    LowRank,
     Norm,
     Placeholders,
     RouterSpec,
@@ -49,12 +50,21 @@ def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
     return (gate * (activation.alpha * gate).sigmoid()).to(up.dtype) * (up + 1)
 
 
+def _rows_by_policy(update: LowRank, rows: slice) -> Iterator[tuple[LoraFactors, Tensor]]:
+    """Yields each adapter's factors, and which of these rows are its policy's."""
+    policies = update.policies[rows if update.token_rows is None else update.token_rows[rows]]
+    for policy, factors in update.lora.factors.items():
+        yield factors, policies == policy
+
+
 def _with_update(product: Tensor, update: LowRank | None, pairs: slice, matrix: int) -> Tensor:
     """Adds LoRA's update to the product of some pairs with one matrix of a stack."""
-    if update is None:
-        return product
-    up = update.up.plain.split(update.values.shape[1], dim=1)[matrix]
-    return product + functional.linear(update.values[pairs], up.to(product.dtype))
+    for factors, is_own in _rows_by_policy(update, pairs) if update else ():
+        assert update
+        values = update.values[pairs, : factors.total_rank][is_own].to(product.dtype)
+        up = factors.ups[0].weight.plain.split(factors.total_rank, dim=1)[matrix]
+        product[is_own] += functional.linear(values, up.to(product.dtype))
+    return product
 
 
 def _soft_capped(x: Tensor, cap: float) -> Tensor:
@@ -177,12 +187,25 @@ class ReferenceOps(PlainLayout):
         is_in_table = local_ids == nearest_ids
         out[: batch.rows] = table.plain[nearest_ids].to(out.dtype) * is_in_table[:, None] * scale
 
-    def linear(
-        self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
-    ) -> None:
+    def linear(self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
         offset = None if bias is None else bias.plain.to(out.dtype)
-        product = functional.linear(x[:num_rows].to(out.dtype), weight.plain.to(out.dtype), offset)
-        out[:num_rows] = out[:num_rows] + product if accumulate else product
+        out[:num_rows] = functional.linear(x[:num_rows].to(out.dtype), weight.plain.to(out.dtype), offset)
+
+    def add_lora(self, num_rows: RowCount, x: Tensor, update: LowRank, out: Tensor) -> None:
+        for factors, is_own in _rows_by_policy(update, slice(int(num_rows))):
+            values = functional.linear(x[:num_rows][is_own], factors.down.plain.to(x.dtype)).to(out.dtype)
+            for inputs, up, outputs in factors.ups:
+                out[:num_rows, outputs][is_own] += functional.linear(values[:, inputs], up.plain.to(out.dtype))
+
+    def grouped_lora_down(
+        self, num_pairs: RowCount, x: Tensor, offsets: Tensor, source_rows: Tensor | None, update: LowRank
+    ) -> None:
+        for expert in range(len(offsets) - 1):
+            pairs = slice(*offsets[expert : expert + 2].tolist())
+            inputs = x[pairs] if source_rows is None else x[source_rows[pairs]]
+            for factors, is_own in _rows_by_policy(update, pairs):
+                down = factors.down.plain.split(factors.total_rank)[expert].to(x.dtype)
+                update.values[pairs, : factors.total_rank][is_own] = functional.linear(inputs[is_own], down).float()
 
     def grouped_linear(
         self,

@@ -33,7 +33,7 @@ from rollout.kernels.specs import (
 _NUM_ROWS = 11
 _GPU_PAIRS = 300  # of a token and an expert: more than a GPU sorts in one program
 _EXPERT_DEPTH = 128  # a multiple of every tile's depth, as a real model's sizes are
-_EXPERT_WIDTH = 2 * GROUP_ROWS  # too wide for the tile that LoRA's factors take
+_EXPERT_WIDTH = 2 * GROUP_ROWS
 _EXPERT_LOADS = (4, 12, 32, 96, 256)  # rows for each expert, which a GPU chooses its tiles by
 _NUM_DRAWS = 3
 _TABLE_ROWS = 80

@@ -199,13 +199,6 @@ class ExpertSpec(NamedTuple):
 PLAIN_EXPERTS = ExpertSpec()
 
 
-class LowRank(NamedTuple):
-    """LoRA's update to a stack of experts, halfway: a product adds `values` times the pair's expert's part of `up`."""
-
-    values: Tensor  # [pairs, lora_rank], which the down factors gave
-    up: Weight  # [out_features, num_experts * num_matrices * lora_rank], in the activations' dtype
-
-
 class Draw(IntEnum):
     """Columns of the float64 table that tells `Ops.sample` what to do with each row of logits."""
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.batch import Batch, HostBatch, RowCount
+from rollout.kernels.lora import Lora, LowRank
 from rollout.kernels.memory import Block
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import AttentionSpec, Weight
@@ -21,7 +22,6 @@ from rollout.models.cache_groups import CacheGroups
 from rollout.models.config import ModelConfig
 from rollout.models.sharding import Shard
 from rollout.weights.layout import Layout
-from rollout.weights.lora import DOWN, AdapterCopy
 
 
 class Collectives(Protocol):
@@ -49,8 +49,8 @@ class ForwardContext:
     ops: Ops
     batch: Batch
     weights: Mapping[str, Weight]  # by parameter
-    adapter: AdapterCopy | None
-    buffers: Mapping[str, Tensor]  # with an adapter, also "low_rank"
+    loras: Mapping[str, Lora]  # by parameter, for those that any policy has an adapter on
+    buffers: Mapping[str, Tensor]  # with any adapter, also "low_rank"
     kv_caches: Mapping[str, Tensor]  # each [num_pages, page_values]
     rope_tables: Sequence[Tensor]  # one for each of `config.ropes`: [positions, rotary_dim]
     logits: Tensor  # [outputs, this rank's part of the vocabulary]
@@ -75,12 +75,11 @@ class ForwardContext:
         bias = self.weights.get(f"{parameter}_bias") if add_bias else None
         out = out[:, : weight.shape[0]]
         self.ops.linear(num_rows, x, weight, bias, out)
-        if self.adapter and parameter in self.adapter.ups:
-            down = self.adapter.weights[parameter + DOWN]
-            low_rank = self.buffers["low_rank"]
-            self.ops.linear(num_rows, x, down, None, low_rank[:, : down.shape[0]])
-            for inputs, up, outputs in self.adapter.ups[parameter]:
-                self.ops.linear(num_rows, low_rank[:, inputs], up, None, out[:, outputs], accumulate=True)
+        if lora := self.loras.get(parameter):
+            token_rows = self.batch.output_sources if num_rows is self.batch.output_rows else None
+            self.ops.add_lora(
+                num_rows, x, LowRank(lora, self.batch.policies, token_rows, self.buffers["low_rank"]), out
+            )
         return out
 
     def all_reduce(self, x: Tensor) -> None:

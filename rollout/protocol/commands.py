@@ -67,6 +67,12 @@ class Generate(Command[None]):
         pairs = zip(self.prompts, params, strict=False)  # the input processor refuses lists of different lengths
         return sum(len(prompt.samples) if isinstance(prompt, Group) else each.n for prompt, each in pairs)
 
+    @property
+    def policies(self) -> set[str]:
+        """The named policies that it asks for."""
+        params = self.params if isinstance(self.params, list) else [self.params]
+        return {each.policy for each in params if each.policy is not None}
+
     def params_of(self, prompt_index: int) -> SamplingParams:
         return self.params[prompt_index] if isinstance(self.params, list) else self.params
 

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from rollout.protocol.policies import LIVE, Bases
 from rollout.protocol.step import StepPlan
 
 
@@ -25,12 +26,31 @@ class GrowIfAlone(msgspec.Struct, tag="grow"):
     """Grows the KV cache, unless another process holds memory on any rank's GPU."""
 
 
+class ShrinkCache(msgspec.Struct, tag="shrink"):
+    """Takes the KV cache back to its least size, to make room for a policy. No sequence may be running."""
+
+
+class GrowCache(msgspec.Struct, tag="regrow"):
+    """Grows the KV cache into the memory that is left."""
+
+
 class BeginWrite(msgspec.Struct, tag="begin"):
     """Begins a sync's transaction, on the staged weights or else in place."""
 
     staged: bool
     may_round: bool
     lora_ranks: dict[str, int]  # by weight, of the adapter that the sync brings
+    policy: int = LIVE
+    is_snapshot: bool = False  # it brings a copy of the live adapter
+
+
+class CopyBase(msgspec.Struct, tag="copy"):
+    """Copies a policy's base for a sync that brings weights, before or after its `BeginWrite`.
+
+    A named policy's sync writes to the copy. In the live policy's, the copy is for the policies that share its base.
+    """
+
+    policy: int
 
 
 class LendPages(msgspec.Struct, tag="lend"):
@@ -44,15 +64,25 @@ class StageApart(msgspec.Struct, tag="stage"):
 
 
 class CommitWrite(msgspec.Struct, tag="commit"):
-    """Makes what the transaction has written the live weights."""
+    """Makes what the transaction has written its policy's weights."""
+
+    bases: Bases = {}  # from then on
 
 
 class AbortWrite(msgspec.Struct, tag="abort"):
     """Drops the transaction."""
 
+    bases_if_spoiled: Bases = {}  # if it has left the live weights half written
+
+
+class FreePolicy(msgspec.Struct, tag="free"):
+    """Frees what only a dropped policy has needed."""
+
+    bases: Bases  # of those that remain
+
 
 class RecordGraphs(msgspec.Struct, tag="record"):
-    """Records the step's graphs again, for a new adapter. That may compile kernels."""
+    """Records the step's graphs again, as far as new policies call for it. That may compile kernels."""
 
 
 # What all ranks do to their memory together, while no step is pending.
@@ -60,11 +90,15 @@ MemoryChange = (
     ReleaseMemory
     | RestoreMemory
     | GrowIfAlone
+    | ShrinkCache
+    | GrowCache
     | BeginWrite
+    | CopyBase
     | LendPages
     | StageApart
     | CommitWrite
     | AbortWrite
+    | FreePolicy
     | RecordGraphs
 )
 

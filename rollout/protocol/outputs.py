@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal, Self
 import msgspec
 
 from rollout.protocol.masks import SamplingMask
+from rollout.protocol.policies import PolicyStatus
 
 if TYPE_CHECKING:
     import numpy as np
@@ -140,11 +141,12 @@ class SyncReport(msgspec.Struct, kw_only=True):
     version: int
     bytes: int
     seconds: float
-    transport: Transport | Literal["disk"]
+    transport: Transport | Literal["disk", "none"]  # "none" for a snapshot
     staged: bool  # generation went on while the bytes arrived
     verified: bool  # the sender's checksums matched
     stall_seconds: float  # how much later running samples got their next token
-    epoch: int = 0  # `Status.epoch` from this commit on
+    epoch: int = 0  # `Status.epoch` from this commit on, or the named policy's
+    policy: str | None = None
     change: WeightChange | None = None  # of the adapter, if one is served. It is None if there was no such one before
 
 
@@ -220,4 +222,5 @@ class Status(ModelInfo, kw_only=True):
     preemptions: int
     drafted_tokens: int  # draft tokens that were verified; the rejected ones are not in `computed_tokens`
     accepted_tokens: int  # draft tokens that were accepted, and so saved their sample a step
+    policies: dict[str, PolicyStatus] = {}  # the named ones
     replicas: list[ReplicaStatus] = []  # if there are several; counts are then sums over them

@@ -52,6 +52,7 @@ class FindAdapter(Message[dict[str, int]]):
     """Asks for the LoRA rank, by weight, of a folder's adapter. It comes before a sync from disk begins."""
 
     folder: str | None  # by default the model's own
+    alone: bool = False  # the reply is empty unless the adapter can be read without its base
 
 
 class OpenedFolder(msgspec.Struct):
@@ -66,6 +67,7 @@ class OpenFolder(Message[OpenedFolder]):
     """Opens a checkpoint. It goes to the one rank that reads for its host."""
 
     folder: str | None  # by default the model's own
+    adapter_alone: bool = False
 
 
 class Read(Message[None]):

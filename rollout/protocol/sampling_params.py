@@ -12,6 +12,7 @@ from msgspec.structs import force_setattr
 
 from rollout.protocol.chats import clean_template_kwargs, clean_tools
 from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.policies import MAX_NAME_LENGTH
 
 MAX_SAMPLES = 1_000_000  # in one call
 MAX_SIBLINGS = 4096
@@ -104,6 +105,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """
 
     n: int = 1
+    policy: str | None = None  # a snapshot's or an adapter's name; by default the live policy
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -136,6 +138,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         self._check_numbers()
         self._check_flags()
         self._check_stops()
+        self._check_policy()
         force_setattr(self, "logit_bias", _checked_biases(self.logit_bias))
         if (self.prompt_top_logprobs or self.prompt_logprobs_start) and not self.prompt_logprobs:
             raise InvalidRequest("prompt_top_logprobs and prompt_logprobs_start need prompt_logprobs")
@@ -158,6 +161,13 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             if value not in (True, False):
                 raise InvalidRequest(f"{name} must be true or false, not {value!r}")
             force_setattr(self, name, bool(value))
+
+    def _check_policy(self) -> None:
+        if self.policy is None:
+            return
+        if not isinstance(self.policy, str) or not 0 < len(self.policy) <= MAX_NAME_LENGTH:
+            raise InvalidRequest(f"policy must be a name of 1 to {MAX_NAME_LENGTH} characters, not {self.policy!r:.80}")
+        force_setattr(self, "policy", checked_text("policy", str(self.policy)))
 
     def _check_stops(self) -> None:
         stop = _as_tuple("stop", self.stop)

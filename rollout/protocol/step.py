@@ -46,6 +46,7 @@ class StepPlan(msgspec.Struct, tag=True):
     tokens: np.ndarray = _NO_VALUES  # -1 - i stands for output i of the step before, which is still running
     positions: np.ndarray = _NO_VALUES
     slots: np.ndarray = _NO_VALUES
+    policies: np.ndarray = _NO_VALUES  # their numbers, if the engine has named policies. All are on one base
     # And for a model with recurrent state:
     state_sources: np.ndarray = _NO_VALUES  # the same for all rows of a run; `NO_STATE` if it starts at position 0
     state_targets: np.ndarray = _NO_VALUES

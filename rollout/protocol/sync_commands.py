@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rollout.protocol.commands import Command, Count, ReplyT
+from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.outputs import SyncReport, Transport
+from rollout.protocol.policies import PolicyName
 
 MAX_CAUSE_LENGTH = 2000
 
@@ -105,12 +107,17 @@ class LastSync(msgspec.Struct, forbid_unknown_fields=True):
 class NewVersion(Command[ReplyT]):
     """The base of the commands that begin a sync."""
 
+    policy: PolicyName | None = None  # by default the live one
     version: Version | None = None
     in_flight: InFlight = "recompute"
     epoch: Count | None = None  # given where replicas must agree on it
     after_epoch: Count | None = None  # what `version` was counted from; an engine that is past it refuses
     last_sync: LastSync | None = None
     sync_id: Name | None = None  # a sender that chooses it can abort without having seen the reply
+
+    def to_begin(self, **fields: Any) -> "SyncBegin":
+        """Returns the `SyncBegin` of a sync that the engine fills by itself."""
+        return SyncBegin(**{name: getattr(self, name) for name in NewVersion.__struct_fields__}, **fields)
 
 
 class SyncBegin(NewVersion[SyncOpened]):
@@ -304,3 +311,22 @@ class LoadFromDisk(NewVersion[SyncReport | None], kw_only=True):
     reply = SyncReport | None
     folder: Folder
     commit: bool = True  # if false, the sync stays open under `sync_id`, and there is no report
+
+
+class Snapshot(NewVersion[SyncReport | None], kw_only=True):
+    """Runs a sync that gives a named policy the weights now served, and by default their version."""
+
+    route = "/snapshot"
+    reply = SyncReport | None
+    commit: bool = True  # as in `LoadFromDisk`
+
+    def __post_init__(self) -> None:
+        if self.policy is None:
+            raise InvalidRequest("policy must name the snapshot")
+
+
+class DropPolicy(Command[None]):
+    """Frees a named policy. Its unfinished samples end with an error."""
+
+    route = "/drop_policy"
+    policy: PolicyName

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rollout.protocol.errors import InvalidState
 from rollout.protocol.sync_commands import LastSync, NewVersion, SyncBegin
 
-_LARGEST = 2**63 - 1
+MAX_EPOCH = 2**63 - 1  # and the highest version
 
 C = TypeVar("C", bound=NewVersion)
 
@@ -31,15 +31,17 @@ def with_epoch(command: C, engine_epoch: int) -> C:
     known_epoch = engine_epoch
     last = command.last_sync
     if last and engine_epoch < last.epoch:
+        if command.policy is not None:  # it would start from the wrong base
+            raise restarted_error()
         _refuse_partial(command, last, engine_epoch)
         known_epoch = last.epoch
         if command.version is None:
-            command = replace(command, version=min(last.version + 1, _LARGEST))
+            command = replace(command, version=min(last.version + 1, MAX_EPOCH))
     if command.epoch is not None:
         return command
     # The clock, so that a restarted engine's next epoch is also later than those that its other clients know.
     epoch = max(known_epoch + 1, time.time_ns() // 1000)
-    return replace(command, epoch=min(epoch, _LARGEST))
+    return replace(command, epoch=min(epoch, MAX_EPOCH))
 
 
 def _refuse_partial(command: NewVersion, last: LastSync, engine_epoch: int) -> None:

@@ -135,6 +135,8 @@ class BeginSync(Message[dict[str, int]]):
     after_epoch: int | None  # an engine that is past it refuses
     lora_ranks: dict[str, int]  # by weight, of the adapter that the sync brings
     stages_later: bool = False  # it sends `StageWeights` before any tensor that is not an adapter's
+    policy: str | None = None
+    is_snapshot: bool = False  # it starts from the live policy, and brings nothing
 
 
 class StageWeights(Message[None]):
@@ -172,6 +174,12 @@ class AbortSync(Message[None]):
     """Ends the open sync, if there is one. Samples that wait for weights then get an error."""
 
 
+class DropPolicy(Message[None]):
+    """Frees a named policy, and ends its samples with an error."""
+
+    policy: str
+
+
 CoreMessage = (
     Submit
     | Cancel
@@ -188,6 +196,7 @@ CoreMessage = (
     | PrepareSync
     | CommitSync
     | AbortSync
+    | DropPolicy
 )
 
 

@@ -107,6 +107,8 @@ class Pool:
                 return await self._recordings.open(command)
             case recordings.RecordingCommand():
                 return await self._recordings.call(command)
+            case sync_commands.DropPolicy():
+                return await self._drop_policy(command)
             case commands.Abort():
                 async with self._tracker.submission_lock:
                     await self._router.prepare_abort(command.request_ids)
@@ -125,6 +127,11 @@ class Pool:
             await self._replica_set.refresh()
             if self.epoch < command.least_epoch:
                 raise restarted_error()
+        for name in command.policies:
+            if not self._replica_set.serving_policy(name):
+                await self._replica_set.refresh()
+            if self._replica_set.serving and not self._replica_set.serving_policy(name):
+                raise self._replica_set.policies.why_none_has(name)
         self._tracker.check_new_ids(command.request_ids)  # a replica knows only the requests that it runs itself
         if command.refuse_if_asleep and self._replica_set.is_asleep:
             await self._replica_set.refresh()
@@ -154,6 +161,23 @@ class Pool:
             finally:
                 await self._replica_set.refresh()
 
+    async def _drop_policy(self, command: sync_commands.DropPolicy) -> None:
+        """Drops a policy from the replicas that have it, and later from those that return with it."""
+        replica_set = self._replica_set
+        name = command.policy
+        await replica_set.refresh()
+        holders = [replica for replica in replica_set.up if replica.status and name in replica.status.policies]
+        if not holders and name not in replica_set.policies.newest:
+            raise replica_set.policies.why_none_has(name)
+        epoch = replica_set.policies.epoch_of(name)
+        await self._router.hand_over_all()  # so that its queued samples end as they do on one engine
+        try:
+            if holders:
+                await self._on_each(holders, command)
+            replica_set.policies.note_drop(name, epoch)
+        finally:
+            await replica_set.refresh()
+
     async def _before_sleep(self, command: commands.Sleep) -> None:
         await self._replica_set.refresh()
         if self._syncs.is_syncing:
@@ -162,10 +186,12 @@ class Pool:
             await self._router.hand_over_all()
 
     async def _on_all(self, command: Command[None]) -> None:
-        """Returns or raises when all have answered. Losing a replica on the way is no failure while others live."""
-        replicas = self._replica_set.up
-        if not replicas:
+        if not self._replica_set.up:
             raise self._replica_set.why_none_serves()
+        await self._on_each(self._replica_set.up, command)
+
+    async def _on_each(self, replicas: list[Replica], command: Command[None]) -> None:
+        """Returns or raises when all have answered. Losing a replica on the way is no failure while others live."""
         outcomes = await asyncio.gather(*(replica.call(command) for replica in replicas), return_exceptions=True)
         errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
         refusals = [error for error in errors if not isinstance(error, EngineUnavailable)]
@@ -194,7 +220,10 @@ class Pool:
         sums["waiting"] += self._router.num_waiting
         flags = {name: any(getattr(status, name) for status in statuses) for name in _TRUE_OF_ANY}
         replicas = [self._replica_status(replica) for replica in replica_set.replicas]
-        return replace(newest, replicas=replicas, **sums, **flags)
+        policies = {
+            name: each for name, each in replica_set.policies.newest.items() if replica_set.serving_policy(name)
+        }
+        return replace(newest, replicas=replicas, policies=policies, **sums, **flags)
 
     async def _health(self) -> list[ReplicaStatus]:
         ranks = {}

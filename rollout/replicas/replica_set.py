@@ -1,6 +1,7 @@
 """Which replicas are up, and which of them have the current weights."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -8,8 +9,10 @@ from msgspec.structs import replace
 
 from rollout.protocol.channel import Channel
 from rollout.protocol.commands import Command, GetStatus, Pause, ReplyT, Resume, Sleep, Wake
-from rollout.protocol.errors import EngineUnavailable, InvalidState, RolloutError
-from rollout.protocol.outputs import Status
+from rollout.protocol.errors import EngineUnavailable, InvalidRequest, InvalidState, RolloutError
+from rollout.protocol.outputs import Status, SyncReport
+from rollout.protocol.sync_commands import DropPolicy
+from rollout.replicas.policy_directory import PolicyDirectory
 
 log = logging.getLogger("rollout")
 
@@ -81,6 +84,7 @@ class ReplicaSet:
         self.replicas = [Replica(name, opener, self._review) for name, opener in openers.items()]
         self.serving: list[Replica] = []
         self.newest: Status | None = None  # of the latest commit seen, even if its replica is gone
+        self.policies = PolicyDirectory()
         self.modes: dict[str, Command[None]] = {}  # the last pause or resume, and sleep or wake, for those that return
         self.on_change: Callable[[], None] = lambda: None
         self._owned = owned
@@ -95,6 +99,14 @@ class ReplicaSet:
     @property
     def is_asleep(self) -> bool:
         return any(replica.status and replica.status.asleep for replica in self.serving)
+
+    def serving_policy(self, name: str | None) -> list[Replica]:
+        """Returns the serving replicas that have this policy as it now is. One that has returned may lack it."""
+        if name is None:
+            return self.serving
+        return [
+            replica for replica in self.serving if replica.status and self.policies.is_current(name, replica.status)
+        ]
 
     async def start(self) -> None:
         """Opens every replica. One that cannot be reached is left down, unless it is owned."""
@@ -126,11 +138,13 @@ class ReplicaSet:
         """Polls the replicas that are up."""
         await asyncio.gather(*(replica.poll() for replica in self.up), return_exceptions=True)
 
-    async def note_commit(self, version: int, epoch: int) -> None:
+    async def note_commit(self, report: SyncReport) -> None:
         """Makes older weights stale from now on, even if every replica that made the commit has died since."""
         await self.refresh()
-        if self.newest and self.newest.epoch < epoch:
-            self.newest = replace(self.newest, version=version, epoch=epoch, fingerprint="")
+        if report.policy is not None:
+            self.policies.note_commit(report.policy, report.version, report.epoch)
+        elif self.newest and self.newest.epoch < report.epoch:
+            self.newest = replace(self.newest, version=report.version, epoch=report.epoch, fingerprint="")
             self._review()
 
     def why_none_serves(self) -> RolloutError:
@@ -160,6 +174,9 @@ class ReplicaSet:
             self.serving = self._choose_serving(statuses, self.newest)
             if self._has_started and self.serving:
                 self._has_agreed = True
+        self.policies.review([statuses[replica] for replica in self.serving])
+        if len(statuses) == len(self.replicas):
+            self.policies.forget_absent(list(statuses.values()))
         self.on_change()
 
     def _choose_serving(self, statuses: dict[Replica, Status], newest: Status) -> list[Replica]:
@@ -183,6 +200,11 @@ class ReplicaSet:
                 await replica.call(command)
             await replica.poll(returning=True)
 
+    async def _drop_left_over(self, replica: Replica) -> None:
+        for name in self.policies.left_over(replica.status) if replica.status else ():
+            with contextlib.suppress(InvalidRequest, InvalidState):  # it is gone, or the next poll tries again
+                await replica.call(DropPolicy(policy=name))
+
     async def _watch(self, replica: Replica) -> None:
         """Polls a replica while it is up, and tries to open it again while it is down."""
         pause = _POLL_SECONDS
@@ -191,6 +213,7 @@ class ReplicaSet:
             try:
                 if replica.status:
                     await replica.poll()
+                    await self._drop_left_over(replica)
                     continue
                 if replica.channel:
                     await replica.channel.close()

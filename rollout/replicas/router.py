@@ -115,8 +115,8 @@ class _Relay:
 def _routing_hash(request: TokenizedRequest) -> int:
     """Returns a number that is equal for requests that should share a replica."""
     if request.scored_ids and len(request.prompt_ids) == 1:  # whole texts, which have only a BOS in common
-        return prompt_hash_of(request.scored_ids)
-    return prompt_hash_of(request.prompt_ids)
+        return prompt_hash_of(request.scored_ids, request.params.policy)
+    return prompt_hash_of(request.prompt_ids, request.params.policy)
 
 
 def _has_room(replica: Replica) -> bool:
@@ -243,18 +243,30 @@ class Router:
             return
         batches: dict[tuple[_Call, Replica], list[_RoutedRequest]] = {}
         for prompt_hash in regardless_of_room:
-            if prompt_hash in self._queue:
-                replica = self._bound_replica(prompt_hash, serving) or _least_loaded(serving)
-                self._assign(prompt_hash, replica, batches)
+            if able := self._able_to_run(prompt_hash):
+                self._assign(prompt_hash, self._bound_replica(prompt_hash, able) or _least_loaded(able), batches)
         for prompt_hash in if_bound:
-            if prompt_hash in self._queue and (bound := self._bound_replica(prompt_hash, serving)):
+            if (able := self._able_to_run(prompt_hash)) and (bound := self._bound_replica(prompt_hash, able)):
                 self._assign(prompt_hash, bound, batches)
         while self._queue and (with_room := list(filter(_has_room, serving))):
             prompt_hash = next(iter(self._queue))
-            replica = self._bound_replica(prompt_hash, serving) or _least_loaded(with_room)
-            self._assign(prompt_hash, replica, batches)
+            if able := self._able_to_run(prompt_hash):
+                # If those with room lack its policy, it queues at another, so as not to hold up what follows it.
+                preferred = [replica for replica in with_room if replica in able] or able
+                self._assign(prompt_hash, self._bound_replica(prompt_hash, able) or _least_loaded(preferred), batches)
         for (call, replica), requests in batches.items():
             self._start(_Relay(call, replica, requests))
+
+    def _able_to_run(self, prompt_hash: int) -> list[Replica]:
+        """Returns the replicas that have a queued prompt's policy. If there is none, its requests fail."""
+        if prompt_hash not in self._queue:
+            return []
+        policy = self._queue[prompt_hash][0].params.policy
+        able = self._replica_set.serving_policy(policy)
+        if policy is not None and not able:
+            for request in self._queue.pop(prompt_hash):
+                request.call.stream.fail(self._replica_set.policies.why_none_has(policy))
+        return able
 
     def _fail_queue(self) -> None:
         while self._queue:

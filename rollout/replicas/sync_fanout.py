@@ -16,7 +16,7 @@ from rollout.protocol.commands import Command
 from rollout.protocol.errors import EngineUnavailable, RolloutError, SyncError
 from rollout.protocol.outputs import SyncReport
 from rollout.protocol.sync_commands import MAX_CAUSE_LENGTH, Connected, InFlight, LastSync, NewVersion, SyncOpened
-from rollout.protocol.versions import with_epoch
+from rollout.protocol.versions import MAX_EPOCH, with_epoch
 from rollout.replicas.replica_set import Replica, ReplicaSet
 from rollout.replicas.router import Router
 from rollout.utils.aio import let_all_finish, may_go_unread
@@ -168,8 +168,8 @@ class SyncFanout:
         match command:
             case sync_commands.SyncBegin():
                 return await self._begin(command)
-            case sync_commands.LoadFromDisk():
-                return await self._load_from_disk(command)
+            case sync_commands.LoadFromDisk() | sync_commands.Snapshot():
+                return await self._begin_filled(command)
             case sync_commands.SyncAbort():
                 return await self._abort(command.sync_id, command.cause)
             case sync_commands.JoinGroup():
@@ -203,7 +203,7 @@ class SyncFanout:
         sync_id = command.sync_id or secrets.token_hex(8)
         async with self._aborting_on_error(sync_id):
             command = replace(await self._with_version_and_epoch(command), sync_id=sync_id)
-            members = self._replica_set.serving if command.partial else self._replica_set.up
+            members = self._members_for(command)
             await self._before_begin(members, command.in_flight)
             with _keeping_open(members, sync_id):
                 opened = await _call_each(dict.fromkeys(members, command))
@@ -216,12 +216,14 @@ class SyncFanout:
         base_checksums = first.held if all(other.held == first.held for other in others) else {}
         return replace(first, ranks=sum(tp_sizes.values()), link_id=link_id, held=base_checksums)
 
-    async def _load_from_disk(self, command: sync_commands.LoadFromDisk) -> SyncReport | None:
+    async def _begin_filled(self, command: sync_commands.LoadFromDisk | sync_commands.Snapshot) -> SyncReport | None:
+        """Runs a sync that each replica fills by itself."""
         sync_id = command.sync_id or secrets.token_hex(8)
         async with self._aborting_on_error(sync_id):
             load = replace(await self._with_version_and_epoch(command), sync_id=sync_id, commit=False)
-            await self._before_begin(self._replica_set.up, load.in_flight)
-            sync = _Sync(sync_id, load.in_flight, _tp_sizes(self._replica_set.up))
+            members = self._members_for(load)
+            await self._before_begin(members, load.in_flight)
+            sync = _Sync(sync_id, load.in_flight, _tp_sizes(members))
             with _keeping_open(sync.members, sync_id):
                 await sync.call_members(load)
             self._current = sync
@@ -236,12 +238,44 @@ class SyncFanout:
         if not newest or not self._replica_set.up:
             raise self._replica_set.why_none_serves()
         numbered = with_epoch(command, newest.epoch)
-        if command.version is None:
+        if command.policy is not None:
+            numbered = self._with_policy_version(numbered, command.policy)
+        elif command.version is None:
             version = newest.version + 1 if numbered.version is None else numbered.version
             numbered = replace(numbered, version=version, after_epoch=newest.epoch)
         # In case one has been restarted since it was asked.
         oldest = min((replica.status.epoch for replica in self._replica_set.serving if replica.status), default=0)
         return replace(numbered, last_sync=LastSync(epoch=oldest, version=newest.version, base_epoch=oldest))
+
+    def _with_policy_version(self, command: C, name: str) -> C:
+        """Counts on from the newest copy of a named policy, which a replica that has returned may lack."""
+        policies = self._replica_set.policies
+        command = replace(command, epoch=min(max(command.epoch or 0, policies.epoch_of(name) + 1), MAX_EPOCH))
+        if command.version is not None or isinstance(command, sync_commands.Snapshot):
+            return command
+        version = policies.newest[name].version + 1 if name in policies.newest else 1
+        return replace(command, version=version, after_epoch=policies.epoch_of(name))
+
+    def _members_for(self, command: NewVersion[Any]) -> list[Replica]:
+        """Returns the replicas that have all that this sync leaves as it is."""
+        replica_set = self._replica_set
+        name = command.policy
+        is_sent = isinstance(command, sync_commands.SyncBegin)
+        is_partial = isinstance(command, sync_commands.SyncBegin) and command.partial
+        if name is None:
+            return replica_set.serving if is_partial else replica_set.up
+        if isinstance(command, sync_commands.Snapshot) or (is_sent and not is_partial):
+            return replica_set.serving
+        # A folder may turn out to hold only an adapter.
+        brings_adapter = bool(command.adapter) if isinstance(command, sync_commands.SyncBegin) else True
+        members = [
+            replica
+            for replica in replica_set.serving
+            if replica.status and replica_set.policies.can_take_part(name, replica.status, brings_adapter)
+        ]
+        if replica_set.serving and not members:
+            raise replica_set.policies.why_none_has(name)
+        return members
 
     async def _before_begin(self, members: list[Replica], in_flight: InFlight) -> None:
         """Hands over the queue now if any replica will write in place, and so deals with its samples at begin."""
@@ -327,7 +361,7 @@ class SyncFanout:
             errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
             refusals = [error for error in errors if not isinstance(error, EngineUnavailable)]
             raise (refusals or errors)[0]
-        await self._replica_set.note_commit(reports[0].version, reports[0].epoch)
+        await self._replica_set.note_commit(reports[0])
         for replica, outcome in zip(members, outcomes, strict=True):
             if isinstance(outcome, BaseException):
                 log.warning("%s has missed a sync, and gets no requests until the next: %s", replica.name, outcome)

@@ -30,7 +30,8 @@ class CacheCoordinator:
     def match_prefix(self, sequence: Sequence) -> PrefixMatch:
         """Returns the longest cached prefix that a waiting sequence can go on from. It changes nothing."""
         length = len(sequence.tokens)
-        cache_salt = self._limits.cache_salt(length, sequence.max_length) if self._limits.cache_salt else None
+        model_salt = self._limits.cache_salt(length, sequence.max_length) if self._limits.cache_salt else None
+        cache_salt = (sequence.policy.cache_salt, model_salt)
         return (self.states or self.kv).match_prefix(sequence.tokens, sequence.first_output_position, cache_salt)
 
     def is_still_blocked(self, sequence: Sequence, headroom: int) -> bool:

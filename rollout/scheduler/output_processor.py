@@ -17,7 +17,7 @@ class OutputProcessor:
         self._output = output
         self.report = Outputs([], version=weight_version)  # what the sequences that go on have to send
         self.num_generated_tokens = 0
-        self._is_generated = [True] * len(output.tokens)  # by output
+        self._is_generated = [True] * len(output.tokens)  # by output: whether it is a new token of the live policy
         self.draft_owners: list[Sequence] = []  # of each draft token that was accepted
         # The sequences that cannot go on, with the error of each that has failed. The others have drawn a stop token,
         # have reached their `stop_length`, or have all their scores.
@@ -41,6 +41,7 @@ class OutputProcessor:
             num_generated_tokens += 1
             if sequence.has_details:
                 sequence.add_details(output, index)
+                self._is_generated[index] = sequence.params.policy is None
 
             if token in sequence.stop_ids or len(sequence.tokens) == sequence.stop_length:
                 self.stopped[sequence] = None
@@ -55,8 +56,8 @@ class OutputProcessor:
         self.num_generated_tokens = num_generated_tokens
 
     def add_to(self, totals: TokenTotals) -> None:
-        """Adds the tokens that `run` has appended to some totals."""
-        totals.tokens += self.num_generated_tokens
+        """Adds the live policy's tokens that `run` has appended to some totals."""
+        totals.tokens += sum(self._is_generated)
         totals.logprob += sum(itertools.compress(self._output.logprobs, self._is_generated))
         totals.entropy += sum(itertools.compress(self._output.entropies, self._is_generated))
 

@@ -30,6 +30,7 @@ class RunningBatch:
         self._free_slots = list(reversed(range(max_running)))
 
         # By slot:
+        self.policies = np.zeros(max_running, np.int32)  # their numbers
         self._sequences = np.full(max_running, None, object)
         self._num_computed_tokens = np.zeros(max_running, np.int32)  # counting those of the planned steps
         self._max_computed_tokens = np.zeros(max_running, np.int32)
@@ -45,6 +46,11 @@ class RunningBatch:
     def has_free_slot(self) -> bool:
         return bool(self._free_slots)
 
+    def running_policies(self) -> list[int]:
+        """Returns the policy's number of each sequence."""
+        decoding: list[int] = self.policies[self._sorted_slots].tolist()
+        return decoding + [sequence.policy.number for sequence in self.prefilling]
+
     def add(self, sequence: Sequence, num_cached_tokens: int) -> None:
         """Gives a slot to a sequence that has its pages. It starts as prefilling, behind its cached tokens."""
         slot = self._free_slots.pop()
@@ -52,6 +58,7 @@ class RunningBatch:
         self.by_id[sequence.id] = sequence
         self.prefilling.append(sequence)
         self._sequences[slot] = sequence
+        self.policies[slot] = sequence.policy.number
         self._num_computed_tokens[slot] = num_cached_tokens
         self._max_computed_tokens[slot] = sequence.stop_length - 1  # its last token leads to no other
 
@@ -90,11 +97,16 @@ class RunningBatch:
         self._sorted_tables = [table for table, _ in entries]
         self._sorted_slots = np.array([slot for _, slot in entries], np.intp)
 
-    def decode_rows(self) -> DecodeRows:
-        """Returns a row for each decoding sequence whose last token is not being drawn already."""
+    def decode_rows(self, is_wanted: np.ndarray | None = None) -> DecodeRows:
+        """Returns a row for each decoding sequence whose last token is not being drawn already.
+
+        `is_wanted` says, by a policy's number, whether its sequences count. By default all do.
+        """
         slots = self._sorted_slots
         positions = self._num_computed_tokens[slots]
         goes_on = positions < self._max_computed_tokens[slots]
+        if is_wanted is not None:
+            goes_on &= is_wanted[self.policies[slots]]
         slots = slots[goes_on]
         return DecodeRows(self._sequences[slots].tolist(), slots, positions[goes_on])
 

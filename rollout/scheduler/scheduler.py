@@ -6,8 +6,10 @@ prefix cache, whether they came as siblings or as separate requests.
 
 from array import array
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from rollout.protocol.outputs import FinishReason, SampleDelta
 from rollout.protocol.step import DRAW, StepOutput, StepPlan
@@ -15,6 +17,7 @@ from rollout.protocol.worker import Outputs, Request, TokenTotals
 from rollout.scheduler.cache_coordinator import CacheCoordinator
 from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.output_processor import OutputProcessor
+from rollout.scheduler.policy_table import PolicyTable
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
 from rollout.scheduler.scoring import ScoringSequence
 from rollout.scheduler.sequence import NO_SLOT, Sequence
@@ -54,6 +57,7 @@ class Scheduler:
         self._cache = CacheCoordinator(limits)
         self._running = RunningBatch(limits.max_running)
         self._waiting = WaitingQueue()
+        self._policies = PolicyTable()
         self._pending: deque[StepBuilder] = deque()  # planned and not yet accepted, oldest first
         self._out_of_pages = False  # the last plan left a sequence in the queue for want of pages or states
         self._prefilled: list[Sequence] = []  # by the last plan
@@ -91,15 +95,21 @@ class Scheduler:
     def num_used_states(self) -> int:
         return self._cache.states.num_running_states if self._cache.states else 0
 
-    def any_has_output(self) -> bool:
-        """Returns whether any sample, running or waiting, has generated a token."""
-        return any(sequence.has_output for sequence in (*self._running.by_id.values(), *self._waiting.by_id.values()))
+    def has_work_for(self, policy: str | None) -> bool:
+        """Returns whether `has_work` holds of one policy's sequences. None names the live policy, here and below."""
+        is_running = any(sequence.params.policy == policy for sequence in self._running.by_id.values())
+        return is_running or self._waiting.has_any_of(policy)
 
-    def lengths_of_running(self, only_with_output: bool) -> dict[int, int]:
-        """Returns the number of tokens, prompt included, of each running sample and the oldest score, by id."""
-        running = self._running.by_id.values()
+    def any_has_output(self, policy: str | None = None) -> bool:
+        """Returns whether any of a policy's samples, running or waiting, has generated a token."""
+        return any(sequence.has_output for sequence in self._all_of(policy))
+
+    def lengths_of_running(self, only_with_output: bool, policy: str | None = None) -> dict[int, int]:
+        """Returns the number of tokens, prompt included, of a policy's running samples and its oldest score, by id."""
+        running = self._running_of(policy)
         samples = [s for s in running if s.has_output or not (only_with_output or s.is_scoring)]
-        return {s.id: len(s.tokens) for s in samples + self._running_scores()[:1]}
+        scores = [s for s in running if s.is_scoring]
+        return {s.id: len(s.tokens) for s in samples + scores[:1]}
 
     def is_waiting_for_next_token(self, sample_id: int, length: int) -> bool:
         """Returns whether a sample still has `length` tokens. It is false if it has ended, or waits for pages."""
@@ -112,23 +122,31 @@ class Scheduler:
 
     def add(self, requests: list[Request]) -> None:
         """Queues one call's requests behind those of earlier calls, with the longest predicted samples first."""
-        hashed_requests = [(prompt_hash_of(request.prompt_ids), request) for request in requests]
-        for prompt_hash, request in self._length_predictor.longest_first(hashed_requests):
+        hashed_requests = [(prompt_hash_of(request.prompt_ids, request.params.policy), request) for request in requests]
+        ordered = self._length_predictor.longest_first(hashed_requests)
+        policies = self._policies
+        if policies.has_several_groups:  # a step admits only until it meets a sequence of another group
+            ordered = sorted(ordered, key=lambda pair: policies.groups[policies.by_name[pair[1].params.policy].number])
+        for prompt_hash, request in ordered:
             prompt = array("i", request.prompt_ids)
             if request.score_from:
                 self._add_score(ScoringSequence(request, prompt, prompt_hash, self.limits.max_model_len))
                 continue
             for sibling in range(len(request.seeds)):
                 sequence = Sequence(request, sibling, prompt, prompt_hash, self.limits.max_model_len)
-                self._waiting.by_id[sequence.id] = sequence
+                self._enqueue(sequence)
                 self.counters.prompt_tokens += sequence.prompt_length
                 if sibling == 0:
                     self._cache.expect(sequence)
 
     def _add_score(self, sequence: ScoringSequence) -> None:
-        self._waiting.by_id[sequence.id] = sequence
+        self._enqueue(sequence)
         self.counters.prompt_tokens += len(sequence.tokens)
         self._cache.expect(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        sequence.policy = self._policies.by_name[sequence.params.policy]
+        self._waiting.by_id[sequence.id] = sequence
 
     def end(self, ids: Iterable[int], reason: FinishReason, error: str | None = None) -> list[SampleDelta]:
         """Finishes samples with the tokens that they have. Ids that are already gone are skipped."""
@@ -153,16 +171,35 @@ class Scheduler:
         """Finishes every sample, running or waiting, with the tokens that it has."""
         return self.end([*self._running.by_id, *self._waiting.by_id], reason, error)
 
-    def abort_samples(self) -> list[SampleDelta]:
-        """Aborts all but the scores, which have no partial result to return."""
-        sequences = (*self._running.by_id.values(), *self._waiting.by_id.values())
-        return self.end([sequence.id for sequence in sequences if not sequence.is_scoring], "abort")
+    def abort_samples(self, policy: str | None = None) -> list[SampleDelta]:
+        """Aborts a policy's samples. Its scores go on, since they have no partial result to return."""
+        return self.end([sequence.id for sequence in self._all_of(policy) if not sequence.is_scoring], "abort")
 
-    def restart_scores(self) -> None:
-        """Puts the running scores back at the head of the queue, so that none mixes two versions of the weights."""
+    def note_commit(self, policy: str | None, number: int, version: int, keeps_kv: bool) -> None:
+        """Hides a policy's KV from later sequences, now that it has new weights. Other policies keep theirs.
+
+        Its running samples go back to the head of the queue unless `keeps_kv`. Its scores always do, so that none mixes
+        two versions of the weights.
+        """
         assert not self._pending
-        for sequence in reversed(self._running_scores()):
-            self._requeue(sequence)
+        for sequence in reversed(self._running_of(policy)):
+            sequence.note_version(self._weight_version)
+            if sequence.is_scoring or not keeps_kv:
+                self._requeue(sequence)
+        self._policies.note_commit(policy, number, version)
+        if not self._policies.has_named:
+            self.reset_prefix_cache()
+        self._out_of_pages = False
+
+    def drop_policy(self, policy: str) -> list[SampleDelta]:
+        """Forgets a named policy, and ends its sequences with an error."""
+        ids = [sequence.id for sequence in self._all_of(policy)]
+        del self._policies.by_name[policy]
+        return self.end(ids, "error", f"policy {policy!r} was dropped")
+
+    def set_step_groups(self, groups: Mapping[int, int]) -> None:
+        """Takes a number for each named policy's own, which is equal for those that can share a step."""
+        self._policies.set_groups(groups)
 
     def close_admission(self) -> None:
         """Keeps samples that are added from now on in the queue, until `open_admission`."""
@@ -208,15 +245,31 @@ class Scheduler:
         previous = self._pending[0] if self._pending else None
         if previous and previous.verifies_drafts:
             return None  # no sequence's length is known until that step has ended
-        step = StepBuilder(self.limits.max_running)
         self._out_of_pages = False
+        if not self._policies.has_several_groups:
+            return self._plan_for(None, previous)
+        for group in self._policies.in_turn(np.array(self._policies_with_work(), np.intp)):
+            if plan := self._plan_for(self._policies.groups == group, previous):
+                self._policies.note_turn(group)
+                return plan
+        return None
 
+    def _policies_with_work(self) -> list[int]:
+        """Returns the policy's number of each sequence that runs, and of those that may be the next to start."""
+        scores = [sequence for sequence in self._running.prefilling if sequence.is_scoring]
+        candidates = [self._waiting.head(), self._next_beside_scoring(scores) if scores else None]
+        return self._running.running_policies() + [sequence.policy.number for sequence in candidates if sequence]
+
+    def _plan_for(self, is_wanted: np.ndarray | None, previous: StepBuilder | None) -> StepPlan | None:
+        """Plans a step of the policies that `is_wanted` marks by their numbers, or of all."""
+        step = StepBuilder(self.limits.max_running)
+        step.wanted_policies = is_wanted
         if self._cache.windows:
             self._slide_prefill_windows(step, self._cache.windows)
-        rows = self._running.decode_rows()
+        rows = self._running.decode_rows(is_wanted)
         self._turn_pages(step, rows)
         if self._out_of_pages:  # some were preempted
-            rows = self._running.decode_rows()
+            rows = self._running.decode_rows(is_wanted)
         step.add_decode_rows(rows, previous)  # a step always has room for these
         self._running.advance_decodes(rows)
         if self._cache.states:
@@ -229,6 +282,8 @@ class Scheduler:
         plan = step.finish(*self._cache.kv.take_page_copies())
         if self._cache.states:
             self._cache.states.finish(plan)
+        if self._policies.has_named:
+            plan.policies = self._running.policies[plan.slots]
         self._prefilled = step.prefilled
 
         if not step.num_rows and not len(plan.new_pages):
@@ -294,10 +349,10 @@ class Scheduler:
         then leaves them half of those rows.
         """
         scores = [sequence for sequence in self._running.prefilling if sequence.is_scoring]
-        others = [sequence for sequence in self._running.prefilling if not sequence.is_scoring]
+        others = [sequence for sequence in self._running.prefilling if not sequence.is_scoring and step.takes(sequence)]
         if scores and (others or self._next_beside_scoring(scores)):
             step.max_outputs_with_scores -= (self.limits.max_running - step.num_decodes) // 2
-        scores = [sequence for sequence in scores if not self._schedule_score_chunk(step, sequence)]
+        scores = [each for each in scores if not (step.takes(each) and self._schedule_score_chunk(step, each))]
         for sequence in others:
             if not self._schedule_prefill_chunk(step, sequence):
                 return
@@ -305,7 +360,7 @@ class Scheduler:
             return
         while True:
             candidate = self._next_beside_scoring(scores) if scores else self._waiting.head()
-            if candidate is None or not self._admit(step, candidate):
+            if candidate is None or not step.takes(candidate) or not self._admit(step, candidate):
                 return
 
     def _schedule_prefill_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
@@ -448,8 +503,12 @@ class Scheduler:
         self._running.remove(sequence)
         sequence.note_version(self._weight_version)
 
-    def _running_scores(self) -> list[Sequence]:
-        return [sequence for sequence in self._running.by_id.values() if sequence.is_scoring]
+    def _running_of(self, policy: str | None) -> list[Sequence]:
+        return [sequence for sequence in self._running.by_id.values() if sequence.params.policy == policy]
+
+    def _all_of(self, policy: str | None) -> list[Sequence]:
+        waiting = [sequence for sequence in self._waiting.by_id.values() if sequence.params.policy == policy]
+        return self._running_of(policy) + waiting
 
     def _preempt_newest(self) -> None:
         self._requeue(next(reversed(self._running.by_id.values())))

@@ -7,6 +7,7 @@ from rollout.protocol.outputs import SampleDelta
 from rollout.protocol.step import StepOutput
 from rollout.protocol.worker import Request
 from rollout.scheduler.kv_cache_manager import PageTable
+from rollout.scheduler.policy_table import ScheduledPolicy
 
 NO_SLOT = -1
 _DETAILS_PERIOD = 64  # in tokens
@@ -19,6 +20,7 @@ class Sequence:
     """
 
     is_scoring = False
+    policy: ScheduledPolicy  # the scheduler sets it
 
     def __init__(
         self, request: Request, sibling: int, prompt: "array[int]", prompt_hash: int, max_model_len: int
@@ -40,10 +42,11 @@ class Sequence:
         self.logprobs = array("d")  # of its last tokens: those that this engine has drawn
         self.num_learned_logprobs = 0  # those that the drafter has taken
         self.num_reported_logprobs = 0  # those that have been sent, or are in `_unsent`
-        # Whether its output has more than tokens and their logprobs.
+        # Whether its output has more than tokens and their logprobs, or versions other than the live policy's.
         self.has_details = bool(
             params.top_logprobs or params.return_entropy or params.returns_mask or params.return_routed_experts
         )
+        self.has_details |= params.policy is not None
         self._unsent = self._empty_delta()
 
         # While it runs:
@@ -97,7 +100,9 @@ class Sequence:
             unsent.routed_experts = output.routes[index]
 
     def note_version(self, weight_version: int) -> None:
-        """Records that these weights drew all of its tokens that have no version yet."""
+        """Records that these weights drew all of its tokens that have no version yet. A named policy has its own."""
+        if self.policy.version is not None:
+            weight_version = self.policy.version
         count = len(self.logprobs) - self.num_reported_logprobs
         if count:
             self._unsent.token_ids += self.tokens[-count:].tolist()

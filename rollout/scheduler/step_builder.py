@@ -23,6 +23,7 @@ class StepBuilder:
         self.num_rows = 0
         self.num_decodes = 0
         self.verifies_drafts = False
+        self.wanted_policies: np.ndarray | None = None  # by number: whether one may have rows. By default all may
         self.max_outputs_with_scores = max_running  # scores are added only until the step has this many outputs
         # By slot: what stands for the token that this step draws, in the next step's rows. It is 0 if there is none.
         self.placeholders = np.zeros(max_running, np.int32)
@@ -34,6 +35,10 @@ class StepBuilder:
         self._prefill_forced: list[int] = []
         self._appended_pages: list[tuple[int, int, int]] = []
         self._new_tables: list[np.ndarray] = []  # each [pages, 3]
+
+    def takes(self, sequence: Sequence) -> bool:
+        """Returns whether a sequence's policy may have rows in this step."""
+        return self.wanted_policies is None or bool(self.wanted_policies[sequence.policy.number])
 
     def add_new_sequence(self, sequence: Sequence) -> None:
         """Announces a sequence that has just been given a slot and pages."""

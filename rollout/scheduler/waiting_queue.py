@@ -27,6 +27,11 @@ class WaitingQueue:
         first = next(iter(self.by_id.values()), None)
         return first if first and self._may_admit(first) else None
 
+    def has_any_of(self, policy: str | None) -> bool:
+        """Returns whether a sequence of this policy waits, and admission is open to it."""
+        admissible = itertools.takewhile(self._may_admit, self.by_id.values())
+        return any(sequence.params.policy == policy for sequence in admissible)
+
     def first_beside_scoring(self, scores: list[Sequence]) -> Sequence | None:
         """Returns the first sample that may pass these unfinished scores, and those that wait.
 

@@ -22,12 +22,15 @@ from rollout.protocol.commands import (
     Started,
     Wake,
 )
-from rollout.protocol.errors import EngineUnavailable, Failure, RolloutError
+from rollout.protocol.errors import EngineUnavailable, Failure, InvalidRequest, RolloutError
 from rollout.protocol.outputs import Sample, SampleDelta, SyncReport
 from rollout.protocol.scoring import Scores, ScoreSequences, scores_of
 from rollout.protocol.sync_commands import (
+    DropPolicy,
     GetSchema,
     LoadFromDisk,
+    NewVersion,
+    Snapshot,
     SyncAbort,
     SyncBegin,
     SyncCommit,
@@ -64,6 +67,8 @@ CALLS: dict[type[Command], Access] = {
     SyncCommit: "admin",
     SyncAbort: "admin",
     LoadFromDisk: "admin",
+    Snapshot: "admin",
+    DropPolicy: "admin",
 }
 
 CommandT = TypeVar("CommandT", bound=Command | ScoreSequences)
@@ -122,9 +127,11 @@ async def call(kind: type[Command], request: web.Request) -> web.Response:
     state = await state_of(request)
     if command == Abort():  # everyone's samples
         request.app[KEYS].check(request, "admin")
+    if isinstance(command, NewVersion) and command.policy in state.live_names:
+        raise InvalidRequest(f"policy cannot be {command.policy!r}, since that is the live policy's name as a `model`")
     for each in commands_for(command, request.query):
         result = await state.engine.call(each)
-    if isinstance(result, SyncReport):
+    if isinstance(result, SyncReport) and result.policy is None:
         state.versions.native_sync_committed(result.version)
     return reply(request, result)
 

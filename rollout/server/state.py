@@ -64,6 +64,11 @@ class ServerState:
     def model_name(self) -> str:
         return self.server_options.served_model_name or self.engine_options.model
 
+    @property
+    def live_names(self) -> tuple[str, ...]:
+        """The values of `model` that stand for the live policy."""
+        return (self.model_name, self.engine_options.model, "default")
+
 
 STATE = web.AppKey("state", asyncio.Task[ServerState])
 

@@ -27,9 +27,9 @@ class _HasParams(Protocol):
 R = TypeVar("R", bound=_HasParams)
 
 
-def prompt_hash_of(prompt_ids: list[int]) -> int:
-    """Returns a number that is equal for equal prompts."""
-    return hash(tuple(prompt_ids))
+def prompt_hash_of(prompt_ids: list[int], policy: str | None = None) -> int:
+    """Returns a number that is equal for equal prompts to the same policy."""
+    return hash(tuple(prompt_ids) if policy is None else (policy, *prompt_ids))
 
 
 class LengthPredictor:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from rollout.kernels.lora import LoraFactors, UpFactor
 from rollout.kernels.ops import Ops
-from rollout.kernels.specs import Weight
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.sync_commands import ExpertStack, Schema
 from rollout.weights.layout import Layout, ShardSpec, WeightSet
@@ -87,7 +87,7 @@ def _factor_shapes(schema: Schema, lora_ranks: dict[str, int]) -> dict[str, tupl
 
 
 def check_adapter_size(schema: Schema, lora_ranks: dict[str, int]) -> None:
-    """Refuses an outsized adapter. Workers allocate it before its bytes come, and running out ends the engine."""
+    """Refuses an outsized adapter. Workers allocate it before its bytes come."""
     num_values = sum(map(math.prod, _factor_shapes(schema, accepted_lora_ranks(schema, lora_ranks)).values()))
     if num_values > _ALWAYS_ALLOWED_VALUES and num_values > 2 * sum(map(math.prod, schema.shapes.values())):
         raise InvalidRequest(
@@ -114,15 +114,15 @@ def checksums_after(old: dict[str, int], written: dict[str, int]) -> dict[str, i
     return kept | written
 
 
-class UpFactor(NamedTuple):
-    """One weight's lora_B, with the columns that it reads and those that it adds to."""
-
-    inputs: slice  # of what the parameter's down factors give
-    weight: Weight
-    outputs: slice  # of what the parameter gives
+def _dense_specs(base: Layout, lora_ranks: dict[str, int]) -> dict[str, ShardSpec]:
+    # Sorted, so that equal ranks give an equal layout. A tied head has the place of the embedding.
+    dense = sorted(lora_ranks.keys() - base.adaptable_experts.keys())
+    return {name: base.places[base.aliases.get(name, name)] for name in dense}
 
 
-def _adapter_layout(base: Layout, specs: dict[str, ShardSpec], lora_ranks: dict[str, int]) -> Layout:
+def adapter_layout(base: Layout, lora_ranks: dict[str, int]) -> Layout:
+    """Returns the layout of an adapter's factors on this rank."""
+    specs = _dense_specs(base, lora_ranks)
     layout = Layout()
     for name, spec in specs.items():
         out_features, in_features = base.adaptable[name]
@@ -146,19 +146,17 @@ class AdapterCopy(WeightSet):
     """
 
     def __init__(self, base: Layout, lora_ranks: dict[str, int], ops: Ops) -> None:
-        # Sorted, so that equal ranks give an equal layout. A tied head has the place of the embedding.
-        dense = sorted(lora_ranks.keys() - base.adaptable_experts.keys())
-        specs = {name: base.places[base.aliases.get(name, name)] for name in dense}
-        super().__init__(_adapter_layout(base, specs, lora_ranks), ops)
+        super().__init__(adapter_layout(base, lora_ranks), ops)
         self.lora_ranks = lora_ranks
-        self.ups: dict[str, list[UpFactor]] = {}  # by parameter
-        for name, spec in specs.items():
+        self.factors: dict[str, LoraFactors] = {}  # by parameter
+        for name, spec in _dense_specs(base, lora_ranks).items():
             first_input = self.layout.places[name + DOWN].parameter_row
             inputs = slice(first_input, first_input + lora_ranks[name])
             outputs = slice(spec.parameter_row, spec.parameter_row + spec.parameter_rows)
-            self.ups.setdefault(spec.parameter, []).append(UpFactor(inputs, self.weights[name + UP], outputs))
+            self._add(spec.parameter, UpFactor(inputs, self.weights[name + UP], outputs))
+        for name in lora_ranks.keys() & base.adaptable_experts.keys():
+            outputs = slice(0, len(base.adaptable_experts[name].outputs))
+            self._add(name, UpFactor(slice(0, lora_ranks[name]), self.weights[name + UP], outputs))
 
-        # The most values that the down factors of any parameter make of one token.
-        widths = [ups[-1].inputs.stop for ups in self.ups.values()]
-        widths += (shard.top_k * lora_ranks.get(name, 0) for name, shard in base.adaptable_experts.items())
-        self.widest_rank = max(widths)
+    def _add(self, parameter: str, up: UpFactor) -> None:
+        self.factors.setdefault(parameter, LoraFactors(self.weights[parameter + DOWN], [])).ups.append(up)

@@ -60,6 +60,7 @@ class Transaction:
         self.validator = SyncValidator(schema)
         self.target = target
         self.adapter = adapter
+        self.may_write_target = True  # false while a named policy still depends on what it holds
         self.has_written_target = False
         self.used_ring = False
         self.is_prepared = False  # after which nothing may be written
@@ -157,6 +158,8 @@ class Transaction:
         if not weight_set.has_memory:  # its addresses are the KV cache's
             raise _not_staged(name)
         if weight_set is self.target:
+            if not self.may_write_target:
+                raise _not_staged(name)
             self.has_written_target = True
         copy_stats = self.validator.copy_stats(name, self._ops.device)
         if isinstance(copy, _TransposedCopy):

@@ -1,7 +1,7 @@
 """Keeps the scheduler within the KV pages that have memory and are not lent to a sync."""
 
 from rollout.protocol.errors import InvalidState
-from rollout.protocol.executor import GrowIfAlone, LendPages, StageApart
+from rollout.protocol.executor import BeginWrite, CopyBase, GrowCache, GrowIfAlone, LendPages, ShrinkCache, StageApart
 from rollout.scheduler.scheduler import Scheduler
 from rollout.worker.executor import Executor
 
@@ -54,6 +54,22 @@ class CacheSizer:
             self._num_pages = max(self._least_pages, self._executor.num_kv_pages)
             self._tell_scheduler()
 
+    def allocate(self, change: BeginWrite | CopyBase) -> None:
+        """Makes a change that takes memory. If there is none, a cache that has grown makes way, and loses its KV."""
+        try:
+            self._executor.apply_between_steps(change)
+            return
+        except InvalidState:
+            if self._num_pages == self._least_pages:
+                raise
+        self._scheduler.drop_kv()
+        self._executor.apply_between_steps(ShrinkCache())
+        try:
+            self._executor.apply_between_steps(change)
+        finally:
+            self._executor.apply_between_steps(GrowCache())
+            self.note_resize()
+
     def make_room(self, names: list[str] | None = None) -> None:
         """Finds memory for the open sync's tensors, by default all. It raises if a sleeping engine's GPU is full.
 
@@ -63,6 +79,8 @@ class CacheSizer:
             return
         if names and self._stage_apart(names):
             return
+        if not self.can_stage:
+            raise InvalidState("The KV cache has shrunk for a named policy, and cannot stage this sync. Send it again")
         self._num_lent_pages = self._limits.staging_pages
         self._tell_scheduler()
         self._executor.apply_between_steps(LendPages())

@@ -6,16 +6,16 @@ import msgspec
 import zmq
 
 from rollout.protocol import worker as messages
-from rollout.protocol.errors import InvalidState, asleep_error, sleep_during_sync_error
-from rollout.protocol.executor import ReleaseMemory, RestoreMemory
+from rollout.protocol.errors import InvalidRequest, InvalidState, asleep_error, sleep_during_sync_error
+from rollout.protocol.executor import FreePolicy, ReleaseMemory, RestoreMemory
 from rollout.protocol.outputs import ModelInfo, Status
 from rollout.protocol.versions import restarted_error
 from rollout.scheduler.scheduler import Scheduler
 from rollout.worker.cache_sizer import CacheSizer
 from rollout.worker.executor import Executor
 from rollout.worker.frontend_link import FrontendLink
+from rollout.worker.policy_registry import PolicyRegistry
 from rollout.worker.step_timer import StepTimer
-from rollout.worker.weight_state import WeightState
 from rollout.worker.weight_updater import WeightUpdater
 
 
@@ -27,10 +27,11 @@ class EngineCore:
         self._scheduler = scheduler
         self._executor = executor
         self._frontend_link = frontend_link
-        self._weights = WeightState()
+        self._policies = PolicyRegistry(batches_adapters=info.implementation != "transformers")
+        self._weights = self._policies.live
         self._timer = StepTimer()
         self._cache = CacheSizer(scheduler, executor, info.staging)
-        self._updater = WeightUpdater(scheduler, executor, frontend_link, self._weights, self._timer, self._cache)
+        self._updater = WeightUpdater(scheduler, executor, frontend_link, self._policies, self._timer, self._cache)
         self._paused = False
         self._asleep = False
         self._num_halts = 0  # `HaltSteps` that have not been released
@@ -101,7 +102,7 @@ class EngineCore:
                 case _:
                     self._carry_out(message)
                     self._frontend_link.reply(message.call)
-        except InvalidState as error:
+        except (InvalidRequest, InvalidState) as error:
             self._frontend_link.reply(message.call, error)
 
     def _carry_out(self, message: messages.CoreMessage) -> None:
@@ -129,6 +130,8 @@ class EngineCore:
                 self._updater.stage(message)
             case messages.AbortSync():
                 self._updater.abort()
+            case messages.DropPolicy():
+                self._drop_policy(message.policy)
 
     def _submit(self, message: messages.Submit) -> None:
         if self._weights.epoch < message.least_epoch:
@@ -141,8 +144,19 @@ class EngineCore:
                 "The engine has no weights: they were discarded, never loaded, or left half written by a failed sync. "
                 "Send a complete sync"
             )
+        for request in message.requests:
+            self._policies.check(request.params.policy)
         self._cache.note_use()
         self._scheduler.add(message.requests)
+
+    def _drop_policy(self, name: str) -> None:
+        if self._updater.is_syncing:
+            raise InvalidState("A policy cannot be dropped during a sync. Commit or abort it first")
+        self._policies.drop(name)
+        if deltas := self._scheduler.drop_policy(name):
+            self._frontend_link.send(messages.Outputs(deltas))
+        self._scheduler.set_step_groups(self._policies.step_groups())
+        self._executor.apply_between_steps(FreePolicy(self._policies.bases()))
 
     def _sleep(self, discard_weights: bool) -> None:
         if self._updater.is_syncing:
@@ -150,7 +164,8 @@ class EngineCore:
         self._scheduler.drop_kv()
         if discard_weights:
             self._weights.discard()
-        self._executor.apply_between_steps(ReleaseMemory(keep_weights=self._weights.has_weights))
+        keeps_weights = self._weights.has_weights or self._policies.shares_live_base
+        self._executor.apply_between_steps(ReleaseMemory(keeps_weights))
         self._cache.note_resize()
         self._asleep = True
 
@@ -171,6 +186,7 @@ class EngineCore:
             version=self._weights.version,
             epoch=self._weights.epoch,
             fingerprint=self._weights.fingerprint,
+            policies=self._policies.statuses(),
             paused=self._paused,
             asleep=self._asleep,
             has_weights=self._weights.has_weights,

@@ -1,7 +1,8 @@
 """What sleep, wake and a sync do to one rank's memory."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -14,21 +15,28 @@ from rollout.protocol.executor import (
     AbortWrite,
     BeginWrite,
     CommitWrite,
+    CopyBase,
+    FreePolicy,
+    GrowCache,
     GrowIfAlone,
     LendPages,
     MemoryChange,
     RecordGraphs,
     ReleaseMemory,
     RestoreMemory,
+    ShrinkCache,
     StageApart,
 )
 from rollout.protocol.outputs import WeightChange
+from rollout.protocol.policies import LIVE
 from rollout.weights.layout import WeightSet, weight_blocks
 from rollout.weights.store import WeightStore
+from rollout.worker import hardware
 from rollout.worker.cache_growth import CacheGrowth, GpuMemory
 from rollout.worker.model_runner import ModelRunner
 
 _MOST_BYTES_APART = 256 << 20  # tensors that are staged apart take this from the GPU's headroom
+_LEAST_FREE_BYTES = 512 << 20  # that named policies leave, for the graphs that they need and for a sync's buckets
 
 
 class MemoryManager:
@@ -38,13 +46,19 @@ class MemoryManager:
     """
 
     def __init__(
-        self, runner: ModelRunner, store: WeightStore, tp_group: TPGroup | None, growth: CacheGrowth | None = None
+        self,
+        runner: ModelRunner,
+        store: WeightStore,
+        tp_group: TPGroup | None,
+        growth: CacheGrowth | None = None,
+        local_ranks: int = 1,
     ) -> None:
         self.num_parts_offloaded = 0  # shows the watchdog that a long sleep advances
         self._runner = runner
         self._store = store
         self._tp_group = tp_group
         self._growth = growth
+        self._local_ranks = local_ranks
         self._pages = runner.kv_memory
         self._least_pages = self._pages.num_pages
         self._buffers_released = False
@@ -78,29 +92,84 @@ class MemoryManager:
                 self._wake()
             case GrowIfAlone():
                 self._grow_if_alone()
+            case ShrinkCache():
+                self._runner.clear_page_tables()
+                self._pages.resize(self._least_pages)
+            case GrowCache():
+                assert self._growth
+                self._grow(self._growth)
             case BeginWrite():
                 self._begin(change)
+            case CopyBase():
+                self._copy_base(change.policy)
             case LendPages():
                 self._lend_pages()
             case StageApart():
                 self._stage_apart(change.names)
             case CommitWrite():
-                store.commit()
+                store.commit(change.bases)
             case AbortWrite():
-                is_intact = store.abort()
+                is_intact = self._on_all_ranks(store.abort())
+                store.keep_policies(store.named_bases.by_policy if is_intact else change.bases_if_spoiled)
+            case FreePolicy():
+                store.keep_policies(change.bases)
             case RecordGraphs():
                 self._runner.record_graphs()
-        if not store.transaction:
+        if not store.transaction and not store.named_bases.copy:
             self._free_staged_memory()
         wait_for_stream(self._runner.ops.device)
-        return self._on_all_ranks(is_intact)
+        self._on_all_ranks(True)
+        return is_intact
 
     def _begin(self, begin: BeginWrite) -> None:
-        arenas = [self._store.live.arena]
-        if begin.staged:
-            arenas += self._staged_arenas()
-        self._restore(arenas)
-        self._store.begin(begin.staged, begin.may_round, begin.lora_ranks)
+        store = self._store
+        open_sync: Callable[[], object] = partial(
+            store.begin, begin.staged, begin.may_round, begin.lora_ranks, begin.policy
+        )
+        lora_ranks = begin.lora_ranks
+        if begin.policy == LIVE:
+            self._restore([store.live.arena, *self._staged_arenas()] if begin.staged else [store.live.arena])
+        if begin.is_snapshot:
+            open_sync = partial(store.begin_snapshot, begin.policy)
+            lora_ranks = store.adapters[LIVE].lora_ranks if LIVE in store.adapters else {}
+        if not lora_ranks:
+            open_sync()
+            return
+        # The live policy's adapter usually has its memory from the sync before.
+        checks_first = begin.policy != LIVE
+        self._allocate("the adapter", store.adapter_bytes(lora_ranks), open_sync, store.abort, checks_first)
+
+    def _copy_base(self, policy: int) -> None:
+        store = self._store
+        source = store.base_of(policy).arena
+        self._restore([source])
+        what = "the weights that named policies keep as they are" if policy == LIVE else "a policy's own weights"
+        self._allocate(what, source.bytes.nbytes, partial(store.copy_base, policy), store.drop_copy)
+
+    def _allocate(
+        self,
+        what: str,
+        num_bytes: int,
+        allocate: Callable[[], object],
+        undo: Callable[[], object],
+        checks_first: bool = True,
+    ) -> None:
+        """Allocates on every rank, or else on none and raises. A CPU that runs out would kill the rank instead."""
+        fits = True
+        if checks_first:
+            free = hardware.free_bytes(self._runner.ops.device, self._local_ranks)
+            fits = self._on_all_ranks(num_bytes + _LEAST_FREE_BYTES <= free)
+        try:
+            if fits:
+                allocate()
+        except torch.OutOfMemoryError:
+            fits = False
+        if not self._on_all_ranks(fits):
+            undo()
+            raise InvalidState(
+                f"There is no memory for {what}: {num_bytes / 2**30:.2f} GiB on each rank. Nothing was changed. "
+                "Drop a named policy, or start the engine with a lower kv_cache_tokens or a higher tp_size"
+            )
 
     def _lend_pages(self) -> None:
         assert isinstance(self._pages, DevicePages) and self._store.staged
@@ -139,6 +208,8 @@ class MemoryManager:
             self._pages.resize(0)
             for arena in self._staged_arenas():
                 arena.release()
+            for arena in self._store.named_arenas:
+                self._offload(arena)
             torch.cuda.empty_cache()  # torch still holds the memory of past broadcasts and activations
 
     def _sleep(self, keep_weights: bool) -> None:
@@ -146,17 +217,22 @@ class MemoryManager:
             self._growth.note(self._gpu_memory())
         self._buffers_released = True
         self._runner.release()
-        weights = self._store.live.arena
         if keep_weights:
-            # Pinning host memory can take minutes. Ranks go part by part together, so that none seems to stand still.
-            while not self._on_all_ranks(weights.offload_part()):
-                self.num_parts_offloaded += 1
-        weights.release(keep_contents=keep_weights)
+            self._offload(self._store.live.arena)
+        else:
+            self._store.live.arena.release()
+
+    def _offload(self, arena: Arena) -> None:
+        # Pinning host memory can take minutes. Ranks go part by part together, so that none seems to stand still.
+        while not self._on_all_ranks(arena.offload_part()):
+            self.num_parts_offloaded += 1
+        arena.release(keep_contents=True)
 
     def _wake(self) -> None:
         if not self._buffers_released:
             return
-        self._restore([self._store.live.arena, self._runner.arena, *self._staged_arenas()], self._least_pages)
+        others = [*self._staged_arenas(), *self._store.named_arenas]
+        self._restore([self._store.live.arena, self._runner.arena, *others], self._least_pages)
         self._buffers_released = False
         if self._growth:  # an engine that sleeps is not in its trainer's way
             self._grow(self._growth)
@@ -179,8 +255,11 @@ class MemoryManager:
         """Measures the GPU's memory. The rank must be awake."""
         device = self._runner.ops.device
         free, total = torch.cuda.mem_get_info(device)
-        arenas = self._store.live.arena.bytes.nbytes + self._runner.arena.bytes.nbytes
-        own = arenas + self._pages.device_bytes + torch.cuda.memory_reserved(device)
+        arenas = [self._store.live.arena, self._runner.arena, *self._store.named_arenas]
+        if copy := self._store.named_bases.copy:
+            arenas.append(copy.arena)
+        own = sum(arena.bytes.nbytes for arena in arenas)
+        own += self._pages.device_bytes + torch.cuda.memory_reserved(device)
         return GpuMemory(free, others=max(0, total - free - own))
 
     def _restore(self, arenas: Sequence[Arena], num_pages: int = 0) -> None:

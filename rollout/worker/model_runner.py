@@ -15,12 +15,14 @@ from rollout.kernels.memory import Arena
 from rollout.kernels.ops import Ops
 from rollout.models.base import ForwardContext, Model
 from rollout.models.layers.rope import RopeTable
+from rollout.protocol.policies import LIVE
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.protocol.step import DRAW, NO_STATE, NewSequence, StepOutput, StepPlan
 from rollout.scheduler.config import SchedulerConfig
 from rollout.weights.layout import WeightSet
 from rollout.weights.store import WeightStore
 from rollout.worker.kv_cache import KVCache
+from rollout.worker.lora_tables import LoraTables
 from rollout.worker.memory_plan import working_blocks
 from rollout.worker.routing_replay import RoutingReplay
 from rollout.worker.sampler import PendingOutput, Sampler
@@ -78,7 +80,8 @@ class ModelRunner:
 
         self._pending: deque[_PendingStep] = deque()
         self._programs: dict[WeightSet, Callable[[], None]] = {}  # for each set of weights that can be live
-        self._recorded_adapter = store.adapter
+        self._loras = LoraTables(model.layout, ops, limits.step_tokens)
+        self._recorded_policies: object = None
         self.record_graphs()
 
     @property
@@ -87,28 +90,34 @@ class ModelRunner:
 
     @property
     def has_stale_graphs(self) -> bool:
-        """Whether the adapter has been added, dropped or moved since the graphs were recorded."""
-        return self._recorded_adapter is not self.store.adapter
+        """Whether a policy or an adapter has been added, dropped or moved since `record_graphs`."""
+        return self._recorded_policies != (self.store.adapters, self.store.named_bases.by_policy)
 
     def record_graphs(self) -> None:
-        ops = self.ops
-        buffers = dict(self._buffers)
-        if adapter := self.store.adapter:
-            shape = (self._limits.step_tokens, ops.row_stride(adapter.widest_rank))
-            buffers["low_rank"] = torch.zeros(shape, dtype=ops.activation_dtype, device=ops.device)
+        """Shows the kernels the policies that there now are, and records the graphs that are then missing."""
+        store = self.store
+        policies = store.named_bases.by_policy
+        if self._loras.load(store.adapters, max(policies, default=LIVE)):
+            self._programs = {}
+        # Old graphs go first, so that they give their memory back.
+        self._programs = {base: self._programs[base] for base in store.bases if base in self._programs}
+        self._batch.policies.zero_()  # for the steps of an engine without named policies
         self._batch.runs.set(0)  # a capture runs the step, which must not advance the last step's states again
-        self._programs = {}  # first, so that old graphs give their memory back
-        self._programs[self.store.live] = self._record(self.store.live, buffers)
-        if self.store.swaps and self.store.staged:
-            self._programs[self.store.staged] = self._record(self.store.staged, buffers)
-        self._recorded_adapter = adapter
+        for base in store.bases:
+            if base not in self._programs:
+                self._programs[base] = self._record(base, self._buffers | self._loras.buffers)
+        self._recorded_policies = (dict(store.adapters), policies)
 
     def release(self) -> None:
         """Gives back the memory of the buffers and the KV cache, for a sleep. No sequence may be running."""
         self.arena.release()
         self.kv_memory.resize(0)
         self._model.free_states(range(self._limits.states))
-        self._page_tables.clear()  # rows that pad a graph read stale entries, and the cache may wake up smaller
+        self.clear_page_tables()
+
+    def clear_page_tables(self) -> None:
+        """Makes it safe for the cache to shrink, since rows that pad a graph read stale entries."""
+        self._page_tables.clear()
 
     def warm_up(self) -> None:
         """Runs a step of one token, so that the first request waits for no compiler."""
@@ -134,7 +143,7 @@ class ModelRunner:
     def launch(self, step: StepPlan) -> None:
         """Queues a step behind the one that is running, and does not wait."""
         results = self._sampler.plan(step, step.slots[step.output_sources], step.positions[step.output_sources])
-        program = self._programs[self.store.live] if len(step.tokens) else _do_nothing
+        program = self._programs[self._base_of(step)] if len(step.tokens) else _do_nothing
         # The backend calls these three, since on the CPU they must wait until the step before has ended.
         wait = self.ops.launch(
             partial(self._load_inputs, step, results), program, partial(self._copy_outputs, step, results)
@@ -148,13 +157,16 @@ class ModelRunner:
             pending.wait()
         return pending.results.read()
 
+    def _base_of(self, step: StepPlan) -> WeightSet:
+        return self.store.base_of(step.policies.item(0) if len(step.policies) else LIVE)
+
     def _record(self, weight_set: WeightSet, buffers: dict[str, torch.Tensor]) -> Callable[[], None]:
         """Returns the program that runs a step on these weights."""
         context = ForwardContext(
             self.ops,
             self._batch,
             weight_set.weights,
-            self.store.adapter,
+            self._loras.by_parameter,
             buffers,
             self._kv_cache.by_name,
             [self._rope.cos_sin, *self._other_rope_tables],
@@ -181,9 +193,17 @@ class ModelRunner:
             self._rope.load()
             batch.output_rows.set(len(step.output_sources))
             upload(batch.tokens, step.tokens)
+            if len(step.policies):
+                self._load_policies(step.policies)
             upload(batch.output_sources, step.output_sources)
             self.ops.plan(batch, self._model.attention_specs, host_batch)
             self._model.begin_step(host_batch)
+
+    def _load_policies(self, policies: np.ndarray) -> None:
+        if self._model.is_recordable:
+            upload(self._batch.policies, policies)
+        else:  # the step has one policy, and transformers' code may multiply other rows than the step's
+            self._batch.policies.fill_(policies.item(0))
 
     def _forward_and_sample(self, context: ForwardContext) -> None:
         self._model.forward(context)

@@ -89,7 +89,7 @@ def serve(settings: WorkerSettings, frontend_link: FrontendLink) -> None:
         runner.warm_up()
         scheduler = _make_scheduler(options, plan) if settings.rank == 0 else None
 
-    worker = Worker(runner, MemoryManager(runner, store, tp_group, plan.growth), heartbeat)
+    worker = Worker(runner, MemoryManager(runner, store, tp_group, plan.growth, settings.local_ranks), heartbeat)
     receiver = WeightReceiver(settings, served, store, resources.device, plan.bucket_bytes, frontend_link)
     inbox = settings.endpoints.inbox(zmq.Context[zmq.Socket].instance(), f"loop-{settings.rank}")
     info = _model_info(options, config, plan, store, resources)

@@ -124,9 +124,9 @@ class WeightReceiver:
             case Receive():
                 await self._external_groups.receive(message, body)
             case FindAdapter():
-                return await self._disk.find_adapter(message.folder)
+                return await self._disk.find_adapter(message.folder, message.alone)
             case OpenFolder():
-                return await self._disk.open_folder(message.folder)
+                return await self._disk.open_folder(message.folder, message.adapter_alone)
             case Read():
                 await self._disk.read(message.bucket)
             case Randomise():

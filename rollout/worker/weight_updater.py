@@ -4,7 +4,7 @@ import enum
 import time
 
 from rollout.protocol.errors import InvalidState, SyncError
-from rollout.protocol.executor import AbortWrite, BeginWrite, CommitWrite
+from rollout.protocol.executor import AbortWrite, BeginWrite, CommitWrite, CopyBase
 from rollout.protocol.outputs import SampleDelta, WeightChange
 from rollout.protocol.sync_commands import InFlight
 from rollout.protocol.worker import BeginSync, CommitSync, Committed, Outputs, PrepareSync, StageWeights
@@ -12,8 +12,8 @@ from rollout.scheduler.scheduler import Scheduler
 from rollout.worker.cache_sizer import CacheSizer
 from rollout.worker.executor import Executor
 from rollout.worker.frontend_link import FrontendLink
+from rollout.worker.policy_registry import PolicyRegistry
 from rollout.worker.step_timer import StepTimer
-from rollout.worker.weight_state import WeightState
 
 _NO_WEIGHTS_AFTER_FAILURE = "A sync has failed and left the engine without weights. Send a complete sync"
 
@@ -58,7 +58,7 @@ class WeightUpdater:
         scheduler: Scheduler,
         executor: Executor,
         frontend_link: FrontendLink,
-        weights: WeightState,
+        policies: PolicyRegistry,
         timer: StepTimer,
         cache: CacheSizer,
     ) -> None:
@@ -66,12 +66,15 @@ class WeightUpdater:
         self._scheduler = scheduler
         self._executor = executor
         self._frontend_link = frontend_link
-        self._weights = weights
+        self._policies = policies
+        self._weights = policies.live
         self._timer = timer
         self._cache = cache
         # These describe the latest sync.
+        self._policy = policies.draft(None, is_snapshot=False)
         self._staged = False
         self._stages_later = False  # `StageWeights` may still come
+        self._default_version: int | None = None  # in place of the next
         self._in_flight: InFlight = "recompute"
         self._unanswered: BeginSync | PrepareSync | CommitSync | None = None
         self._interrupted: dict[int, int] = {}  # each sample's length at the commit, by id
@@ -88,14 +91,19 @@ class WeightUpdater:
         return self.state is State.PREPARED or (self.state is State.RECEIVING and not self._staged)
 
     def begin(self, message: BeginSync) -> None:
-        if message.after_epoch is not None and self._weights.epoch > message.after_epoch:
+        policy = self._policies.draft(message.policy, message.is_snapshot)
+        if message.after_epoch is not None and policy.weights.epoch > message.after_epoch:
             raise InvalidState("Another sync was committed while this one waited for its turn. Try again")
-        if message.partial and not self._weights.has_weights:
+        if (message.partial or policy.name) and not self._weights.has_weights:
             raise InvalidState("The engine has no whole set of weights to change. Send a complete sync")
         if not message.is_first:
             self._cache.note_use()
-        self._staged = self._cache.can_stage and self._weights.has_weights
+        self._policy = policy
+        if not message.stages_later:
+            self._copy_base()  # first, since it may shrink the cache, and a refusal should disturb no sample
+        self._staged = bool(policy.name) or (self._cache.can_stage and self._weights.has_weights)
         self._stages_later = message.stages_later
+        self._default_version = self._weights.version if message.is_snapshot else None
         self._in_flight = message.in_flight
         self._unanswered = message
         self._move_to(State.BEGINNING)
@@ -109,8 +117,15 @@ class WeightUpdater:
         if self.state is not State.RECEIVING or not self._stages_later:
             raise InvalidState("A sync can announce its tensors only once, before it sends any")
         self._stages_later = False
-        if self._staged:
+        if message.names != []:
+            self._copy_base()
+        if self._staged and not self._policy.name:
             self._cache.make_room(message.names)
+
+    def _copy_base(self) -> None:
+        """Keeps the weights that the sync brings away from those that any named policy has."""
+        if self._policy.name or self._policies.shares_live_base:
+            self._cache.allocate(CopyBase(self._policy.number))
 
     def prepare(self, message: PrepareSync) -> None:
         """Waits as a commit with in_flight="wait" does, so that the commit itself can no longer be refused."""
@@ -139,10 +154,11 @@ class WeightUpdater:
         if self._unanswered:
             self._answer(SyncError("The sync was aborted"))
         if self.is_syncing:
-            is_intact = self._executor.apply_between_steps(AbortWrite())
+            is_intact = self._executor.apply_between_steps(AbortWrite(self._policies.own_bases()))
             self._cache.take_back()
             if not is_intact:
-                self._weights.discard()
+                self._policies.note_half_written()
+                self._scheduler.set_step_groups(self._policies.step_groups())
             self._scheduler.open_admission()
         if self._weights.has_weights:
             self._move_to(State.IDLE)
@@ -163,15 +179,15 @@ class WeightUpdater:
 
     def _apply_in_flight_policy(self) -> None:
         if self._in_flight == "abort":
-            self._send(self._scheduler.abort_samples())
+            self._send(self._scheduler.abort_samples(self._policy.name))
         elif self._in_flight == "wait":
             self._scheduler.close_admission()
 
     def _proceed_if_settled(self, is_suspended: bool) -> None:
-        if self._in_flight == "wait" and self._scheduler.has_work:
+        if self._in_flight == "wait" and self._scheduler.has_work_for(self._policy.name):
             if self._weights.has_weights and not is_suspended:
                 return
-            if self._scheduler.any_has_output():
+            if self._scheduler.any_has_output(self._policy.name):
                 problem = "in_flight='wait' cannot finish while samples are paused or asleep"
                 self._refuse(InvalidState(f"{problem}. Resume them first, or use another mode"))
                 return
@@ -191,28 +207,29 @@ class WeightUpdater:
             self._refuse(error)
 
     def _finish_begin(self, message: BeginSync) -> None:
-        self._executor.apply_between_steps(BeginWrite(self._staged, message.is_first, message.lora_ranks))
-        if self._staged and not self._stages_later:
+        policy = self._policy
+        begin = BeginWrite(self._staged, message.is_first, message.lora_ranks, policy.number, message.is_snapshot)
+        self._cache.allocate(begin)
+        if self._staged and not self._stages_later and not policy.name:
             self._cache.make_room()
         self._move_to(State.RECEIVING)
-        self._answer(self._weights.base_checksums() if message.lora_ranks else {})
+        self._answer(policy.weights.base_checksums() if message.lora_ranks else {})
 
     def _finish_prepare(self) -> None:
         self._move_to(State.PREPARED)
         self._answer(None)
 
     def _finish_commit(self, message: CommitSync) -> None:
-        self._executor.apply_between_steps(CommitWrite())
-        self._change = self._executor.measure_change()
-        self._weights.commit(message.version, message.epoch, message.checksums)
+        policy = self._policy
+        version = self._default_version if message.version is None else message.version
+        self._policies.commit(policy, version, message.epoch, message.checksums)
+        self._executor.apply_between_steps(CommitWrite(self._policies.bases()))
+        self._change = None if policy.name else self._executor.measure_change()
         keeps_kv = self._in_flight == "keep"
-        self._interrupted = self._scheduler.lengths_of_running(only_with_output=keeps_kv)
+        self._interrupted = self._scheduler.lengths_of_running(only_with_output=keeps_kv, policy=policy.name)
         self._next_token_due = self._timer.next_token_due
-        if keeps_kv:
-            self._scheduler.restart_scores()
-            self._scheduler.reset_prefix_cache()
-        else:
-            self._scheduler.drop_kv()
+        self._scheduler.note_commit(policy.name, policy.number, policy.weights.version, keeps_kv)
+        self._scheduler.set_step_groups(self._policies.step_groups())
         self._cache.take_back()
         self._scheduler.open_admission()
         self._move_to(State.RESUMING)
@@ -230,7 +247,7 @@ class WeightUpdater:
                 return
             stall_seconds = max(0.0, time.perf_counter() - self._next_token_due)
         self._move_to(State.IDLE)
-        self._answer(Committed(self._weights.version, self._staged, stall_seconds, self._change))
+        self._answer(Committed(self._policy.weights.version, self._staged, stall_seconds, self._change))
 
     def _send(self, deltas: list[SampleDelta]) -> None:
         if deltas:

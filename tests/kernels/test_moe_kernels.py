@@ -20,6 +20,7 @@ from support.kernel_helpers import (
 from rollout.kernels.batch import Batch, HostBatch, RowCount
 from rollout.kernels.cuda import matmul, matmul_tilings
 from rollout.kernels.cuda.ops import TritonOps, _graph_sizes
+from rollout.kernels.lora import Lora, LoraBounds, LoraFactors, LowRank, UpFactor
 from rollout.kernels.reference import ReferenceOps
 from rollout.kernels.self_check import _EXPERT_LOADS, first_wrong_kernel
 from rollout.kernels.specs import (
@@ -29,7 +30,6 @@ from rollout.kernels.specs import (
     ActivationKind,
     AttentionSpec,
     ExpertSpec,
-    LowRank,
     RouterSpec,
     Weight,
 )
@@ -84,6 +84,28 @@ def test_moe_matches_and_ignores_the_batch(make, routing):
     assert torch.equal(agree(run, make())[0][-2:], run(make(), first=88)[0])
 
 
+def random(*shape):
+    return (torch.randn(shape) / 4).half().float()
+
+
+def low_rank(ops, factors, policies, token_rows, splits):
+    """`factors` has, by policy, a down factor and for each up factor its rank, its values and its first output."""
+    factor_ops = copy.copy(ops)
+    factor_ops.weight_dtype = ops.activation_dtype
+    stored = {}
+    for policy, (down, ups) in factors.items():
+        stored[policy] = LoraFactors(weight(factor_ops, down), [])
+        for stop, (rank, up, first) in zip(itertools.accumulate(rank for rank, _, _ in ups), ups, strict=True):
+            inputs, outputs = slice(stop - rank, stop), slice(first, first + len(up))
+            stored[policy].ups.append(UpFactor(inputs, weight(factor_ops, up), outputs))
+    lora = Lora.empty(LoraBounds.of(stored, num_policies=4), ops.device)
+    lora.load(stored)
+    values = blank(
+        ops, len(policies if token_rows is None else token_rows), splits * lora.bounds.total_rank, torch.float32
+    )
+    return LowRank(lora, ints(ops, policies), token_rows, values)
+
+
 @pytest.mark.parametrize(
     ("spec", "width", "lora_rank", "dtype"),
     [(GPT_OSS, 37, 5, torch.float32), (GPT_OSS, 8, 16, torch.float16), (ExpertSpec(GELU_TANH), 37, 35, torch.float32)],
@@ -94,28 +116,32 @@ def test_experts_take_biases_and_lora_in_either_layout(make, spec, width, lora_r
     num_experts, num_pairs, hidden_size = len(loads), sum(loads), 21
     x, source_rows = torch.randn(9, hidden_size), torch.randint(9, (num_pairs,)).tolist()
     padded_rows = GROUP_ROWS * (math.ceil(2 * width / GROUP_ROWS) if spec.is_interleaved else 4)
-    stacks = [  # the matrices, the bias and LoRA's two factors, of each projection
-        [(padded_rows, hidden_size), (2 * width,), (lora_rank, hidden_size), (2 * lora_rank, width)],
-        [(GROUP_ROWS, width), (hidden_size,), (lora_rank, width), (lora_rank, hidden_size)],
-    ]
+    stacks = [[(padded_rows, hidden_size), (2 * width,)], [(GROUP_ROWS, width), (hidden_size,)]]  # matrices and biases
     stacks = [[(torch.randn(num_experts, *shape).flatten(0, 1) / 4).to(dtype) for shape in stack] for stack in stacks]
+    sizes = [(hidden_size, width, 2), (width, hidden_size, 1)]  # each projection's inputs, outputs and matrices
+    ranks = {0: lora_rank, 2: 8}  # by policy
+    factors = [
+        {
+            policy: (random(num_experts * rank, inputs), [(rank, random(outputs, num_experts * matrices * rank), 0)])
+            for policy, rank in ranks.items()
+        }
+        for inputs, outputs, matrices in sizes
+    ]
 
     def run(ops):
-        factor_ops = copy.copy(ops)
-        factor_ops.weight_dtype = ops.activation_dtype
         pairs, offsets = RowCount(ops.device, num_pairs), ints(ops, [0, *itertools.accumulate(loads)])
+        token_rows = ints(ops, source_rows)
 
-        def operands(stack, inputs, rows):
-            matrices, bias, down, up = stack
-            low_rank = blank(ops, num_pairs, lora_rank)
-            ops.grouped_linear(pairs, inputs, weight(factor_ops, down), offsets, low_rank, rows)
-            return weight(ops, matrices), weight(ops, bias), LowRank(low_rank, weight(factor_ops, up.T.contiguous()))
+        def operands(projection, inputs, rows):
+            update = low_rank(ops, factors[projection], [0, 0, 0, 2, 1, 0, 2, 2, 0], token_rows, splits=1)
+            ops.grouped_lora_down(pairs, inputs, offsets, rows, update)
+            return *(weight(ops, values) for values in stacks[projection]), update
 
-        inputs, rows = buffer(ops, x), ints(ops, source_rows)
+        inputs = buffer(ops, x)
         activated, out = blank(ops, num_pairs, width), blank(ops, num_pairs, hidden_size)
-        matrices, bias, update = operands(stacks[0], inputs, rows)
-        ops.grouped_gate_up(pairs, inputs, rows, matrices, offsets, activated, spec, bias, update)
-        matrices, bias, update = operands(stacks[1], activated, None)
+        matrices, bias, update = operands(0, inputs, token_rows)
+        ops.grouped_gate_up(pairs, inputs, token_rows, matrices, offsets, activated, spec, bias, update)
+        matrices, bias, update = operands(1, activated, None)
         ops.grouped_linear(pairs, activated, matrices, offsets, out, bias=bias, update=update)
         return activated, out
 
@@ -233,16 +259,30 @@ def test_logits_that_are_not_finite_still_pick_real_experts(make, routing):
         assert len(set(row)) == routing.top_k and set(row) <= set(range(routing.num_experts))
 
 
-@pytest.mark.parametrize("deterministic", [True, False])
-def test_a_product_is_added_to_its_columns_alone(make, deterministic):
-    x, matrix, before = torch.randn(11, 5), torch.randn(37, 5), torch.randn(11, 80)
+@pytest.mark.parametrize(("dtype", "ranks"), [(torch.float32, (5, 35, 3)), (torch.float16, (8, 40, 16))], ids=str)
+def test_each_row_gets_its_own_adapter_and_the_same_bits_alone(make, dtype, ranks):
+    num_rows, in_features, split = 37, 150, 37 if dtype == torch.float32 else 136
+    x, before = random(num_rows, in_features), random(num_rows, split + 32)
+    first, second, third = ranks
+    factors = {  # policy 1 has no adapter, and policy 3 has one on the second weight alone
+        0: (
+            random(first + second, in_features),
+            [(first, random(split, first), 0), (second, random(24, second), split)],
+        ),
+        3: (random(third, in_features), [(third, random(24, third), split)]),
+    }
+    policies = [0] * 11 + torch.tensor([0, 1, 3])[torch.randint(3, (num_rows - 12,))].tolist() + [3]
 
-    def run(ops):
-        out = buffer(ops, before)
-        ops.linear(RowCount(ops.device, 11), buffer(ops, x), weight(ops, matrix), None, out[:, 3:40], accumulate=True)
+    def run(ops, rows=slice(None), own=factors):
+        out = buffer(ops, before[rows])
+        token_rows = ints(ops, range(num_rows)[rows]) if rows.start else None
+        update = low_rank(ops, own, policies, token_rows, ops.lora_splits)
+        ops.add_lora(RowCount(ops.device, len(out)), buffer(ops, x[rows]), update, out)
         return out
 
-    agree(run, make(deterministic=deterministic))
+    together = agree(run, make(dtype)).cpu()
+    assert torch.equal(together[torch.tensor(policies) == 1].float(), before[torch.tensor(policies) == 1])
+    assert torch.equal(together[-1:], run(make(dtype), slice(36, 37), {3: factors[3]}).cpu())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

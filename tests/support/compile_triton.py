@@ -34,6 +34,7 @@ from rollout.models.decoder import model_of
 from rollout.models.registry import read_config
 from rollout.models.sharding import shard_of
 from rollout.weights.lora import AdapterCopy
+from rollout.worker.lora_tables import LoraTables
 
 QWEN3_8B = {"intermediate_size": 12288, "num_key_value_heads": 8}
 QWEN2_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
@@ -202,8 +203,10 @@ def run_steps(model, lora_rank=0, **options):
     top_k = config.moe.routing.top_k if config.moe else 0
     batch = Batch.empty(CPU, STEP_TOKENS, MAX_RUNNING, MAX_PAGES, top_k, 1 + len(model.cache_groups.windows))
     adapted = [*layout.adaptable, *layout.adaptable_experts]
-    adapter = AdapterCopy(layout, dict.fromkeys(adapted, lora_rank), ops) if lora_rank else None
-    buffers = {"low_rank": torch.empty(STEP_TOKENS, adapter.widest_rank if adapter else 0, dtype=ops.activation_dtype)}
+    loras = LoraTables(layout, ops, STEP_TOKENS)
+    if lora_rank:
+        loras.load({0: AdapterCopy(layout, dict.fromkeys(adapted, lora_rank), ops)}, highest_policy=8)
+    buffers = dict(loras.buffers)
     for name, buffer in model.buffers.items():
         num_rows = max(1, buffer.rows_per_token * STEP_TOKENS)
         buffers[name] = torch.empty(num_rows, buffer.width, dtype=buffer.dtype or ops.activation_dtype)
@@ -218,7 +221,9 @@ def run_steps(model, lora_rank=0, **options):
     logits = torch.empty(MAX_RUNNING, config.vocab_size)
     rope_tables = [rope.table(1) for rope in config.ropes]
     states = {name: torch.empty(1, *shape, dtype=dtype) for name, (shape, dtype) in model.states.items()}
-    context = ForwardContext(ops, batch, weights, adapter, buffers, caches, rope_tables, logits, None, states)
+    context = ForwardContext(
+        ops, batch, weights, loras.by_parameter, buffers, caches, rope_tables, logits, None, states
+    )
 
     def run(part):
         with TorchLaunches():

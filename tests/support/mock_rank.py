@@ -3,6 +3,7 @@
 import itertools
 
 from rollout.protocol.outputs import Completion, SampleDelta
+from rollout.protocol.policies import LIVE
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.protocol.step import NO_STATE, StepOutput
 from rollout.protocol.worker import Request
@@ -73,6 +74,10 @@ class Simulation:
     def cache_salt(self, length, max_length):
         return max_length if length > self.limits.restart_length else None
 
+    def salt_of(self, new_sequence):
+        """Returns all that a sequence's KV depends on beside its tokens and the version."""
+        return self.cache_salt(new_sequence.length, new_sequence.max_length)
+
     def submit(self, prompt, **params):
         params = SamplingParams(**params)
         first = len(self.requests)
@@ -107,8 +112,7 @@ class Simulation:
         self.finish_steps(0)
         self.version += 1
         if keep:
-            self.scheduler.restart_scores()
-            self.scheduler.reset_prefix_cache()
+            self.scheduler.note_commit(None, LIVE, self.version, keeps_kv=True)
         else:
             self.scheduler.drop_kv()
             self.cells.clear()  # as a sleep does
@@ -147,7 +151,7 @@ class Simulation:
         assert len(step.tokens) <= self.limits.step_tokens and len(step.forced) <= self.limits.max_running
         for new in step.new_sequences:
             self.seeds[new.slot] = new.seed
-            self.salts[new.slot] = self.cache_salt(new.length, new.max_length)
+            self.salts[new.slot] = self.salt_of(new)
         self.tables |= {(table, index): page for table, index, page in step.new_pages.tolist()}
         assert self.limits.states or not step.early_page_copies
         self.copy(self.cells, step.early_page_copies)

@@ -8,11 +8,13 @@ from rollout.kernels.cpu import simd
 from rollout.kernels.cpu.compiler import inlined
 from rollout.kernels.cpu.graph import chunk_range
 from rollout.kernels.cpu.linear import prefetch_plan
+from rollout.kernels.cpu.lora import add_to_expert_tile
 from rollout.kernels.cpu.rowwise import write_gated
 from rollout.kernels.cpu.simd import (
     ArgumentTypes,
     Floats,
     Ints,
+    Longs,
     Stored,
     address,
     as_double,
@@ -79,10 +81,11 @@ def multiply(
     num_experts: int,
     expert_rows: int,
     offsets: Ints,
+    lora_table: Longs,  # these five are a `LowRank`, or null
+    policies: Ints,
+    token_rows: Ints,
     low_rank: Floats,
     low_rank_stride: int,
-    lora_rank: int,
-    lora_up: Floats,
     num_matrices: int,
     interleaved: int,
     activation: int,
@@ -95,8 +98,6 @@ def multiply(
         source_rows  [num_pairs] or null: the row of `x` behind each row of `out`
         weight       [num_experts * expert_rows, in_features], packed
         bias         [num_experts, num_matrices * width] or null
-        low_rank     [num_pairs, lora_rank] or null
-        lora_up      [width, num_experts * num_matrices * lora_rank], packed
         out          [num_pairs, width], in which expert e has the rows from offsets[e] to offsets[e + 1]
 
     An up matrix starts at the middle of its expert's rows or, if `interleaved`, has every second one.
@@ -104,17 +105,15 @@ def multiply(
     """
     num_lines = (in_features * value_bytes(weight) + 3) // 4
     row_values = num_lines * 4 // value_bytes(weight)
-    # LoRA's down factors are not padded, so an expert's rows may start inside a panel.
-    num_panels = (width + PANEL - 1) // PANEL + (expert_rows % PANEL != 0)
+    num_panels = (width + PANEL - 1) // PANEL
     max_height = GATHERED_TILE_ROWS if address(source_rows) else TILE_ROWS
     first_unit, stop_unit = chunk_range(num_experts * num_panels, chunk, num_chunks)
     for unit in range(first_unit, stop_unit):
         expert = unit // num_panels
-        column = unit % num_panels * PANEL - expert * expert_rows % PANEL
-        first_column = max(column, 0)
-        num_columns = min(width, column + PANEL) - first_column
+        column = unit % num_panels * PANEL
+        num_columns = min(width - column, PANEL)
         num_rows = offsets[expert + 1] - offsets[expert]
-        if num_columns <= 0 or num_rows == 0:
+        if num_rows == 0:
             continue
         if interleaved:
             weight_row = 2 * column
@@ -153,15 +152,23 @@ def multiply(
                 _deinterleave(scratch, height)
 
             for matrix in range(num_matrices if address(low_rank) else 0):
-                source = low_rank + pair * low_rank_stride
-                first_line = (expert * num_matrices + matrix) * lora_rank
-                factor = lora_up + (column * num_experts * num_matrices * lora_rank + first_line * PANEL)
-                sums = scratch + matrix * PANEL
-                tile(height, source, low_rank_stride, factor, PANEL, lora_rank, sums, _SUMS_STRIDE, 1, address(sums), 0)
+                add_to_expert_tile(
+                    lora_table,
+                    policies,
+                    token_rows + pair,
+                    low_rank + pair * low_rank_stride,
+                    low_rank_stride,
+                    height,
+                    column,
+                    expert * num_matrices + matrix,
+                    num_experts * num_matrices,
+                    scratch + matrix * PANEL,
+                    _SUMS_STRIDE,
+                )
 
             for row in range(height):
-                sums = scratch + (row * _SUMS_STRIDE + first_column - column)
-                target = out + ((pair + row) * out_stride + first_column)
+                sums = scratch + row * _SUMS_STRIDE
+                target = out + ((pair + row) * out_stride + column)
                 if num_matrices == 2:
                     write_gated(activation, as_double(alpha), as_double(limit), sums, sums + PANEL, num_columns, target)
                 else:

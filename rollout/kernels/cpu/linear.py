@@ -26,17 +26,13 @@ _STREAM_AHEAD = 4096  # bytes
 
 
 @inlined
-def _write_tile(
-    sums: Floats, height: int, width: int, bias: Stored, column: int, accumulate: int, out: Floats, out_stride: int
-) -> None:
-    """Writes or adds `sums` [height, PANEL], plus the bias from `column` on, to at most `width` columns of `out`."""
+def _write_tile(sums: Floats, height: int, width: int, bias: Stored, column: int, out: Floats, out_stride: int) -> None:
+    """Writes `sums` [height, PANEL], plus the bias from `column` on, to at most `width` columns of `out`."""
     for lane in range(0, min(width, PANEL), LANES):
         biases = load(bias + (column + lane), width - lane) if address(bias) else splat(0)
         for row in range(height):
             target = out + (row * out_stride + lane)
             values = load(sums + (row * PANEL + lane), LANES) + biases
-            if accumulate:
-                values = values + load(target, width - lane)
             store(target, width - lane, values)
 
 
@@ -63,13 +59,12 @@ def linear(
     out_features: int,
     out: Floats,
     out_stride: int,
-    accumulate: int,
     num_groups: int,
     group_rows: int,
     x_group_stride: int,
     out_group_stride: int,
 ) -> None:
-    """Writes x @ weight.T + bias to `out`, or with `accumulate` adds it.
+    """Writes x @ weight.T + bias to `out`.
 
         x       [num_tokens, in_features]
         weight  [out_features, in_features], packed
@@ -95,7 +90,7 @@ def linear(
         panel = weight + (block * group_rows + column) * num_lines * 4 // value_bytes(weight)
         width = out_features - column
         ahead, step = prefetch_plan(panel, num_lines, stop_tile - first_tile, 1)
-        writes_directly = width >= PANEL and not accumulate and not address(bias)
+        writes_directly = width >= PANEL and not address(bias)
         for index in range(first_tile, stop_tile):
             first, stop = chunk_range(num_rows, index, num_tiles)
             source = x + (first * x_stride + block * x_group_stride)
@@ -105,7 +100,7 @@ def linear(
             tile(stop - first, source, x_stride, panel, PANEL, in_features, sums, sums_stride, 0, ahead, step)
             ahead += num_lines * step
             if not writes_directly:
-                _write_tile(sums, stop - first, width, bias, column, accumulate, target, out_stride)
+                _write_tile(sums, stop - first, width, bias, column, target, out_stride)
 
 
 def embed(

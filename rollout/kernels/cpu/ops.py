@@ -9,11 +9,12 @@ from torch import Tensor
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, RowCount, common_stride
 from rollout.kernels.checked_copy import PlannedCopy
-from rollout.kernels.cpu import attention, delta_net, experts, linear, masks, moe, packing, rowwise, sampling
+from rollout.kernels.cpu import attention, delta_net, experts, linear, lora, masks, moe, packing, rowwise, sampling
 from rollout.kernels.cpu.compiler import compiled
 from rollout.kernels.cpu.graph import Argument, CpuGraph, Threads
 from rollout.kernels.cpu.target import PANEL, TILE_ROWS
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
+from rollout.kernels.lora import LowRank
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
@@ -21,7 +22,6 @@ from rollout.kernels.specs import (
     Activation,
     AttentionSpec,
     ExpertSpec,
-    LowRank,
     Norm,
     Placeholders,
     RouterSpec,
@@ -41,6 +41,12 @@ def _attention_operands(batch: Batch, spec: AttentionSpec, qkv: Tensor, kv_cache
 
 def _norm_operands(norm: Norm | None) -> tuple[Argument, ...]:
     return (norm.weight, float(norm.eps), norm.offset, float(norm.scale)) if norm else (None, 0, 0, 0)
+
+
+def _lora_operands(update: LowRank) -> tuple[Argument, ...]:
+    """Returns the arguments that both LoRA kernels start with."""
+    table = update.lora.table
+    return (table, *table.shape[:2], update.policies, update.token_rows, update.values, update.values.stride(0))
 
 
 class _Launch(NamedTuple):
@@ -158,13 +164,37 @@ class CpuOps(Ops):
         tokens = (batch.rows, batch.tokens, batch.drawn, *placeholders)
         self._run(linear.embed, *tokens, table, first_token, *table.shape, out, out.stride(0), float(scale))
 
-    def linear(
-        self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
-    ) -> None:
+    def linear(self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
         out_features, in_features = weight.shape
-        operands = (num_rows, x, x.stride(0), weight, bias, in_features, out_features, out, out.stride(0), accumulate)
+        operands = (num_rows, x, x.stride(0), weight, bias, in_features, out_features, out, out.stride(0))
         no_groups = (0, 0, 0, 0)
         self._run(linear.linear, *operands, *no_groups, chunks_per_thread=_LINEAR_CHUNKS_PER_THREAD)
+
+    def add_lora(self, num_rows: RowCount, x: Tensor, update: LowRank, out: Tensor) -> None:
+        self._shrink(num_rows, x, None, None, update)
+        operands = (*_lora_operands(update), update.lora.bounds.num_outputs, num_rows, out, out.stride(0))
+        self._run(lora.expand, *operands, chunks_per_thread=_LINEAR_CHUNKS_PER_THREAD)
+
+    def grouped_lora_down(
+        self, num_pairs: RowCount, x: Tensor, offsets: Tensor, source_rows: Tensor | None, update: LowRank
+    ) -> None:
+        self._shrink(num_pairs, x, offsets, source_rows, update)
+
+    def _shrink(
+        self, num_rows: RowCount, x: Tensor, offsets: Tensor | None, source_rows: Tensor | None, update: LowRank
+    ) -> None:
+        self._threads.reserve_scratch(lora.SCRATCH_VALUES)
+        inputs = (
+            num_rows,
+            x,
+            x.stride(0),
+            source_rows,
+            x.shape[1],
+            offsets,
+            0 if offsets is None else len(offsets) - 1,
+        )
+        operands = (*_lora_operands(update), update.lora.bounds.total_rank, *inputs)
+        self._run(lora.shrink, *operands, chunks_per_thread=_LINEAR_CHUNKS_PER_THREAD)
 
     def grouped_linear(
         self,
@@ -181,7 +211,7 @@ class CpuOps(Ops):
             self._multiply_experts(x, source_rows, weight, bias, offsets, update, out, gating=None)
             return
         num_groups = x.shape[1]
-        operands = (num_rows, x, x.stride(0), weight, None, weight.shape[1], out.shape[-1], out, out.stride(0), False)
+        operands = (num_rows, x, x.stride(0), weight, None, weight.shape[1], out.shape[-1], out, out.stride(0))
         groups = (num_groups, weight.shape[0] // num_groups, x.stride(1), out.stride(1))
         self._run(linear.linear, *operands, *groups, chunks_per_thread=4 * _LINEAR_CHUNKS_PER_THREAD)
 
@@ -214,9 +244,12 @@ class CpuOps(Ops):
         num_experts = len(offsets) - 1
         operands = (x, x.stride(0), source_rows, weight, bias, weight.shape[1], out.shape[1], out, out.stride(0))
         groups = (num_experts, weight.shape[0] // num_experts, offsets)
-        lora = (update.values, update.values.stride(0), update.values.shape[1], update.up) if update else (None,) * 4
+        updates: tuple[Argument, ...] = (None,) * 5
+        if update:
+            updates = (update.lora.table, update.policies, update.token_rows, update.values, update.values.stride(0))
         form = (2, gating.is_interleaved, *gating.activation) if gating else (1, False, 0, 0.0, 0.0)
-        self._run(experts.multiply, *operands, *groups, *lora, *form, chunks_per_thread=4 * _LINEAR_CHUNKS_PER_THREAD)
+        arguments = (*operands, *groups, *updates, *form)
+        self._run(experts.multiply, *arguments, chunks_per_thread=4 * _LINEAR_CHUNKS_PER_THREAD)
 
     def select_experts(
         self,

@@ -9,12 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels.cuda.matmul_lora import _policies_of, _with_expert_update
 from rollout.kernels.cuda.matmul_tilings import Tiling
 from rollout.kernels.cuda.rowwise import _gated
-from rollout.kernels.specs import PLAIN_EXPERTS, ExpertSpec, LowRank, Weight
+from rollout.kernels.lora import LowRank
+from rollout.kernels.specs import PLAIN_EXPERTS, ExpertSpec, Weight
 
 _VECTOR = tl.constexpr(8)  # the 16-bit values in one load
-_RANK_STEP = tl.constexpr(16)  # the least depth of a product
 
 
 @triton.jit
@@ -53,12 +54,14 @@ def linear(
     group_rows: tl.tensor,
     x_group_stride: tl.tensor,
     out_group_stride: tl.tensor,
+    lora_table: tl.tensor,  # these five are a `LowRank`, or None
+    policies: tl.tensor,
+    token_rows: tl.tensor,
     low_rank: tl.tensor,
-    lora_up: tl.tensor,
+    low_rank_stride: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
-    LORA_RANK: tl.constexpr,  # 0 without LoRA
-    ACCUMULATE: tl.constexpr,
+    LORA_ALIGNED: tl.constexpr,
     GATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -71,14 +74,12 @@ def linear(
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    """Writes x @ weight.T + bias to `out`, or with ACCUMULATE adds it.
+    """Writes x @ weight.T + bias to `out`.
 
         x            [num_rows, in_features], or any number of rows with `source_rows`
         source_rows  [num_rows] or None: the row of `x` behind each row of `out`
         weight       [out_features, in_features]
         bias         [out_features] for each matrix, or None
-        low_rank     [num_rows, LORA_RANK], which each matrix multiplies by its own columns of `lora_up`, and adds
-        lora_up      [out_features, LORA_RANK for each matrix]
         out          [num_rows, out_features]
 
     `weight` may be a stack of matrices, `group_rows` rows apart. Matrix g takes the rows from offsets[g] to
@@ -134,14 +135,11 @@ def linear(
         b = tl.load(weight_pointers + start, mask=(column < out_features) & inside[:, None], other=0.0)
         sums = tl.dot(a.to(b.dtype), b, sums, input_precision="ieee")
 
-    if LORA_RANK > 0:
-        for first_rank in range(0, LORA_RANK, _RANK_STEP):
-            ranks = first_rank + tl.arange(0, _RANK_STEP)
-            low_rank_pointers = low_rank + row * LORA_RANK + ranks[None, :]
-            up_pointers = lora_up + ((column * NUM_GROUPS + group) * MATRICES + matrix) * LORA_RANK + ranks[:, None]
-            values = tl.load(low_rank_pointers, mask=(row < num_rows) & (ranks < LORA_RANK)[None, :], other=0.0)
-            factor = tl.load(up_pointers, mask=(column < out_features) & (ranks < LORA_RANK)[:, None], other=0.0)
-            sums = tl.dot(values, factor, sums, input_precision="ieee")
+    if lora_table is not None:
+        owners = _policies_of(policies, token_rows, row, num_rows)
+        inputs = low_rank + row * low_rank_stride
+        up_row = (column * NUM_GROUPS + group) * MATRICES + matrix
+        sums = _with_expert_update(sums, lora_table, owners, inputs, up_row, column < out_features, x, LORA_ALIGNED)
     if bias is not None:
         bias_pointers = bias + group * MATRICES * out_features + bias_row
         sums += tl.load(bias_pointers, mask=column < out_features, other=0.0).to(tl.float32)
@@ -153,8 +151,6 @@ def linear(
     out_column = (column_tile * OUT_COLUMNS + tl.arange(0, OUT_COLUMNS))[None, :]
     out_pointers = out + group * out_group_stride + row.to(tl.int64) * out_stride + out_column
     out_mask = (row < num_rows) & (out_column < out_features)
-    if ACCUMULATE:
-        results += tl.load(out_pointers, mask=out_mask, other=0.0).to(tl.float32)
     tl.store(out_pointers, results, mask=out_mask)
 
 
@@ -166,7 +162,6 @@ def multiply(
     out: Tensor,
     *,
     bias: Weight | None = None,
-    accumulate: bool = False,
     offsets: Tensor | None = None,
     source_rows: Tensor | None = None,
     gated: bool = False,
@@ -186,8 +181,9 @@ def multiply(
     row_tiles = min(num_rows, triton.cdiv(num_rows, tiling.rows) + num_experts - 1)
     column_tiles = triton.cdiv(2 * out_features if gated else out_features, tiling.columns)
     activation, is_interleaved = spec
-    lora = (update.values, update.up.data) if update else (None, None)
-    assert not update or update.values.is_contiguous()
+    lora: tuple[Tensor | int | None, ...] = (None,) * 5
+    if update:
+        lora = (update.lora.table, update.policies, update.token_rows, update.values, update.values.stride(0))
     linear[(row_tiles * column_tiles, num_heads)](
         x,
         x.stride(0),
@@ -205,8 +201,7 @@ def multiply(
         *lora,
         activation.alpha,
         activation.limit,
-        LORA_RANK=update.values.shape[1] if update else 0,
-        ACCUMULATE=accumulate,
+        LORA_ALIGNED=update.lora.bounds.is_aligned if update else False,
         GATED=gated,
         INTERLEAVED=is_interleaved,
         ACTIVATION=int(activation.kind),

@@ -13,7 +13,7 @@ from triton import cdiv, next_power_of_2
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount, common_stride
 from rollout.kernels.checked_copy import PlannedCopy
-from rollout.kernels.cuda import copying, matmul, moe, rowwise, sampling
+from rollout.kernels.cuda import copying, lora, matmul, moe, rowwise, sampling
 from rollout.kernels.cuda.attention import TritonAttention
 from rollout.kernels.cuda.attention_tiles import tiles_for
 from rollout.kernels.cuda.cache import use_tolerant_cache
@@ -21,6 +21,7 @@ from rollout.kernels.cuda.delta_net import TritonDeltaNet
 from rollout.kernels.cuda.flashinfer_attention import FlashInferAttention
 from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_tiling
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
+from rollout.kernels.lora import LowRank
 from rollout.kernels.reference import PlainLayout
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
@@ -29,7 +30,6 @@ from rollout.kernels.specs import (
     AttentionSpec,
     ExpertSpec,
     HeadShape,
-    LowRank,
     Norm,
     Placeholders,
     RouterSpec,
@@ -39,7 +39,6 @@ from rollout.kernels.specs import (
 
 _MAX_GRAPH_ROWS = 2048  # a larger step is long enough to hide its launches
 _WIDENED_ROWS = 2048  # how many rows are cast at a time for a float32 weight
-_NARROW_COLUMNS = 32
 _SORT_BLOCK = 128  # pairs
 _MAX_UNSPLIT_PAIRS = 256  # one program counts and sorts this many, which saves a launch
 _MAX_SORT_CHUNKS = 32
@@ -100,6 +99,8 @@ class TritonOps(PlainLayout):
     It owns the attention backends, the ops' scratch buffers and the choice of graph for the planned step, and serves
     only the first batch that it is given. The model runner's thread runs the steps.
     """
+
+    lora_splits = lora.SPLITS
 
     def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool, flashinfer: bool = False) -> None:
         super().__init__(device, dtype, dtype)
@@ -263,23 +264,28 @@ class TritonOps(PlainLayout):
         )
         rowwise.embed[(int(batch.rows), cdiv(width, _ELEMENTWISE_BLOCK))](*operands, width, _ELEMENTWISE_BLOCK)
 
-    def linear(
-        self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor, accumulate: bool = False
-    ) -> None:
+    def linear(self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
         rows = int(num_rows)
         if not rows:
             return
         dtype = weight.data.dtype
-        is_plain = not bias and not accumulate
         is_one_dtype = x.dtype == dtype == out.dtype
-        if not self._deterministic and is_plain and (out.dtype == dtype or self.is_cuda):  # CPU has no `out_dtype`
+        if not self._deterministic and not bias and (out.dtype == dtype or self.is_cuda):  # CPU has no `out_dtype`
             self._cublas_product(x[:rows], weight.plain.T, out[:rows])
-        elif not self._deterministic and is_one_dtype and not (bias and accumulate):
-            addend = bias.data if bias else out[:rows]
-            torch.addmm(addend, x[:rows], weight.plain.T, out=out[:rows])
+        elif not self._deterministic and bias and is_one_dtype:
+            torch.addmm(bias.data, x[:rows], weight.plain.T, out=out[:rows])
         else:
             tiling = dense_tiling(out.shape[1], dtype)
-            matmul.multiply(tiling, rows, x, weight, out, bias=bias, accumulate=accumulate)
+            matmul.multiply(tiling, rows, x, weight, out, bias=bias)
+
+    def add_lora(self, num_rows: RowCount, x: Tensor, update: LowRank, out: Tensor) -> None:
+        lora.launch_shrink(num_rows, x, update)
+        lora.launch_expand(num_rows, x, update, out)
+
+    def grouped_lora_down(
+        self, num_pairs: RowCount, x: Tensor, offsets: Tensor, source_rows: Tensor | None, update: LowRank
+    ) -> None:
+        lora.launch_shrink(num_pairs, x, update, offsets, source_rows)
 
     def _cublas_product(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
         """Writes x @ matrix to `out`. Of the three, either `out` or both it and `matrix` may be wider than `x`."""
@@ -307,8 +313,6 @@ class TritonOps(PlainLayout):
             tiling = dense_tiling(out.shape[-1], weight.data.dtype)
         else:
             tiling = self._expert_tiling(num_rows, offsets)
-            if out.shape[1] <= _NARROW_COLUMNS:  # as LoRA's down factors are
-                tiling = tiling._replace(columns=_NARROW_COLUMNS)
         matmul.multiply(
             tiling, int(num_rows), x, weight, out, bias=bias, offsets=offsets, source_rows=source_rows, update=update
         )

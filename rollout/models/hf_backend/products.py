@@ -21,7 +21,7 @@ def project(ctx: ForwardContext, parameter: str, x: Tensor) -> Tensor:
     out = _empty(ctx, len(x), ctx.weights[parameter].shape[0])
     x = x.to(out.dtype).contiguous()
     # A layer may be applied to all that a cache holds, which is more than an adapter's buffer has room for.
-    max_rows = len(ctx.buffers["low_rank"]) if ctx.adapter else max(1, len(x))
+    max_rows = len(ctx.buffers["low_rank"]) if ctx.loras else max(1, len(x))
     for start in range(0, len(x), max_rows):
         rows = x[start : start + max_rows]
         ctx.linear(parameter, rows, out[start : start + max_rows], _row_count(out.device, len(rows)), add_bias=False)

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from rollout.kernels.specs import LowRank
+from rollout.kernels.lora import LowRank
 from rollout.models.base import Buffer, ForwardContext, Model
 from rollout.models.config import MoEConfig
 from rollout.protocol.sync_commands import ExpertStack, Whole
 from rollout.weights.layout import ExpertShard, Layout
-from rollout.weights.lora import DOWN, UP
 
 
 def packed_experts(prefix: str, num_experts: int, intermediate_size: int, hidden_size: int) -> dict[str, Whole]:
@@ -129,11 +128,11 @@ def _low_rank_update(
     ctx: ForwardContext, parameter: str, x: Tensor, offsets: Tensor, source_rows: Tensor | None
 ) -> LowRank | None:
     """Applies LoRA's down factors, if the parameter has them. The product that follows applies the up factors."""
-    adapter = ctx.adapter
-    if not adapter or parameter not in adapter.lora_ranks:
+    lora = ctx.loras.get(parameter)
+    if lora is None:
         return None
-    lora_rank = adapter.lora_ranks[parameter]
-    max_pairs = len(ctx.buffers["expert_outputs"])
-    low_rank = ctx.buffers["low_rank"].view(-1)[: max_pairs * lora_rank].view(max_pairs, lora_rank)
-    ctx.ops.grouped_linear(ctx.batch.pairs, x, adapter.weights[parameter + DOWN], offsets, low_rank, source_rows)
-    return LowRank(low_rank, adapter.weights[parameter + UP])
+    shape = (len(ctx.buffers["expert_outputs"]), lora.bounds.total_rank)
+    values = ctx.buffers["low_rank"].view(-1)[: shape[0] * shape[1]].view(shape)
+    update = LowRank(lora, ctx.batch.policies, ctx.buffers["source_rows"].view(-1), values)
+    ctx.ops.grouped_lora_down(ctx.batch.pairs, x, offsets, source_rows, update)
+    return update

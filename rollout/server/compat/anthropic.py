@@ -16,7 +16,7 @@ from rollout.protocol.sampling_params import SamplingParams
 from rollout.server.compat.blocks import BlockStep, block_steps, whole_blocks
 from rollout.server.compat.body import Body, read_body
 from rollout.server.compat.chat import Chat, ChatRequest, NamedTool, Recorder, encode_chat, start_chat
-from rollout.server.compat.openai.models import check_model
+from rollout.server.compat.openai.models import policy_named
 from rollout.server.compat.sse import send_named_events
 from rollout.server.route import Route, json_reply
 from rollout.server.state import state_of
@@ -258,9 +258,9 @@ class _MessageBuilder:
 async def create_message(request: web.Request, recorder: Recorder | None = None) -> web.StreamResponse:
     body = await read_body(request, MessagesBody)
     state = await state_of(request)
-    if not recorder:
-        check_model(state, body.model)
+    policy = None if recorder else await policy_named(state, body.model)
     params = SamplingParams(
+        policy=policy,
         max_tokens=body.max_tokens,
         temperature=body.temperature,
         top_p=body.top_p,
@@ -270,7 +270,7 @@ async def create_message(request: web.Request, recorder: Recorder | None = None)
     )
     chat_request = _chat_request(body, params, body.stream)
     async with start_chat(state, chat_request, recorder) as chat:
-        builder = _MessageBuilder(chat, chat_request.request_id, state.model_name)
+        builder = _MessageBuilder(chat, chat_request.request_id, chat.generation.policy or state.model_name)
         if body.stream:
             return await send_named_events(request, builder.events(), _error_event)
         return json_reply(await builder.whole())

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import msgspec
@@ -45,6 +45,9 @@ class ChatRequest:
     separate_reasoning: bool = True
     template_variables: dict[str, Any] = field(default_factory=dict)
     add_special_tokens: bool = False
+
+    def for_policy(self, policy: str | None) -> Self:
+        return replace(self, params=msgspec.structs.replace(self.params, policy=policy))
 
 
 class Reply:

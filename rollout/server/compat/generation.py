@@ -33,7 +33,10 @@ class VersionSpan(TypedDict):
 class Generation:
     """Owns the samples of one call, and adds the engine's deltas to them. The call's handler drives it."""
 
-    def __init__(self, started: Started, events: Events, names: VersionNamer, prompt_field: str) -> None:
+    def __init__(
+        self, started: Started, events: Events, names: VersionNamer, prompt_field: str, policy: str | None
+    ) -> None:
+        self.policy = policy  # the named one that draws all its samples
         self.outputs: list[Output] = []
         for _, group in itertools.groupby(started.samples, lambda sample: sample.prompt_index):
             siblings = list(group)
@@ -81,7 +84,7 @@ class Generation:
         """Returns the spans of a sample's tokens so far. Versions that have the same name share a span."""
         spans: list[VersionSpan] = []
         for version, end in self._version_ends(index):
-            name = self._names.version_name(version)
+            name = str(version) if self.policy else self._names.version_name(version)
             if spans and spans[-1]["version"] == name:
                 spans[-1]["end"] = end
             else:
@@ -109,7 +112,7 @@ async def start_generation(state: ServerState, command: Generate, prompt_field: 
             async with state.engine.generation(command) as events:
                 started = await anext(events)
                 assert isinstance(started, Started)
-                yield Generation(started, events, names, prompt_field)
+                yield Generation(started, events, names, prompt_field, min(command.policies, default=None))
     except InvalidRequest as error:
         raise InvalidRequest(str(error).replace("prompts[", f"{prompt_field}[")) from None
 

@@ -117,7 +117,7 @@ class Monitor(Observer):
 
     def sync_committed(self, sync_id: str, report: SyncReport) -> None:
         sync = self._sync_with(sync_id)
-        if not sync.report:
+        if not sync.report and report.policy is None:
             self.versions.add_sync(report)
         sync.report = _slowest(sync.report, report) if sync.report else report
         self._note_reply(sync)

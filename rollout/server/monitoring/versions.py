@@ -107,7 +107,7 @@ class VersionHistory:
     def add_sample(self, sample: EndedSample) -> None:
         """Counts a sample, unless it says nothing of how the live policy explores."""
         is_whole = sample.finish_reason in ("stop", "length")
-        if not is_whole or sample.version is None or sample.params.temperature == 0:
+        if not is_whole or sample.version is None or sample.params.temperature == 0 or sample.params.policy:
             return
         totals = self._totals_of(sample.version)
         totals.samples += 1

@@ -18,6 +18,7 @@ from rollout.protocol.receiver import NUM_BUCKETS, OpenedFolder, Put
 from rollout.protocol.sync_commands import HostRing, Piece
 from rollout.sync.checkpoint.checkpoint import Checkpoint, Part, ServedModel
 from rollout.sync.checkpoint.folders import has_adapter
+from rollout.sync.checkpoint.lone_adapter import LoneAdapter, lone_lora_ranks
 from rollout.sync.checkpoint.saved_files import FileWatch
 from rollout.sync.checkpoint.stored_tensors import StoredTensor
 from rollout.sync.sources.parts import lora_ranks_of
@@ -44,16 +45,23 @@ class DiskReceiver(TransportReceiver[Put]):
         self._reader: Reader | None = None
         self._rings: dict[str, list[Bucket]] = {}
 
-    async def find_adapter(self, folder: str | None) -> dict[str, int]:
+    async def find_adapter(self, folder: str | None, alone: bool) -> dict[str, int]:
         """Returns the LoRA rank, by weight, of a folder's adapter. The folder is by default the model's own."""
-        return await asyncio.to_thread(_lora_ranks_in, Path(folder or self._model_folder))
+        path = Path(folder or self._model_folder)
+        if alone:
+            return await asyncio.to_thread(lone_lora_ranks, path, self._model, self._store.schema)
+        return await asyncio.to_thread(_lora_ranks_in, path)
 
-    async def open_folder(self, folder: str | None) -> OpenedFolder:
+    async def open_folder(self, folder: str | None, adapter_alone: bool) -> OpenedFolder:
         """Checks a checkpoint against the open sync, and plans its buckets."""
         transaction = self._store.transaction
         assert transaction
         path = Path(folder or self._model_folder)
-        checkpoint = await asyncio.to_thread(Checkpoint, path)
+        checkpoint: Checkpoint | LoneAdapter
+        if adapter_alone:
+            checkpoint = await asyncio.to_thread(LoneAdapter, path, self._model)
+        else:
+            checkpoint = await asyncio.to_thread(Checkpoint, path)
         planned_ranks = transaction.adapter.lora_ranks if transaction.adapter else {}
         if accepted_lora_ranks(self._store.schema, lora_ranks_of(checkpoint.adapter_pairs)) != planned_ranks:
             raise SyncError(f"The adapter in {path} changed while being read, or is not the same on every host")

@@ -17,7 +17,7 @@ from rollout.server.compat.chat import Chat, ChatRequest, NamedTool, Recorder, U
 from rollout.server.compat.openai.choices import ResponseBuilder
 from rollout.server.compat.openai.errors import error_body
 from rollout.server.compat.openai.fields import CommonFields, MaxTokens, NumTopLogprobs
-from rollout.server.compat.openai.models import check_model
+from rollout.server.compat.openai.models import policy_named
 from rollout.server.compat.sse import send_events
 from rollout.server.route import json_reply
 from rollout.server.state import ServerState, state_of
@@ -156,9 +156,8 @@ class _ChatCompletion:
 async def chat_completions(request: web.Request, recorder: Recorder | None = None) -> web.StreamResponse:
     body = await read_body(request, ChatBody)
     state = await state_of(request)
-    if not recorder:
-        check_model(state, body.model)
-    async with start_chat(state, body.to_request(), recorder) as chat:
+    policy = None if recorder else await policy_named(state, body.model)
+    async with start_chat(state, body.to_request().for_policy(policy), recorder) as chat:
         answer = _ChatCompletion(state, body, chat)
         if body.stream:
             return await send_events(request, answer.chunks(), error_body)

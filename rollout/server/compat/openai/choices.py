@@ -20,7 +20,8 @@ class ResponseBuilder:
         self._tokenizer = state.tokenizer
         self._body = body
         self._generation = generation
-        self._head = {"id": response_id, "object": kind, "created": int(time.time()), "model": state.model_name}
+        model = generation.policy or state.model_name
+        self._head = {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
 
     def response(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return self._head | {"choices": choices}

@@ -15,7 +15,7 @@ from rollout.server.compat.generation import Generation, Prompts, generate_comma
 from rollout.server.compat.openai.choices import ResponseBuilder
 from rollout.server.compat.openai.errors import error_body
 from rollout.server.compat.openai.fields import CommonFields, NumTopLogprobs
-from rollout.server.compat.openai.models import check_model
+from rollout.server.compat.openai.models import policy_named
 from rollout.server.compat.sse import send_events
 from rollout.server.route import json_reply
 from rollout.server.state import ServerState, state_of
@@ -122,9 +122,9 @@ class _Completions:
 async def completions(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, CompletionBody)
     state = await state_of(request)
-    check_model(state, body.model)
+    params = msgspec.structs.replace(body.to_completion_params(), policy=await policy_named(state, body.model))
     response_id = body.response_id("cmpl")
-    command = generate_command(body.prompts, body.to_completion_params(), response_id, body.stream)
+    command = generate_command(body.prompts, params, response_id, body.stream)
     async with start_generation(state, command, "prompt") as generation:
         generation.refuse_long_prompts(state.info)
         answer = _Completions(state, body, generation, response_id)

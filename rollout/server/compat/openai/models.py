@@ -5,34 +5,43 @@ from typing import Any
 
 from aiohttp import web
 
+from rollout.protocol.commands import GetStatus
+from rollout.protocol.errors import some_of
 from rollout.server.route import json_reply
 from rollout.server.state import ServerState, state_of
 
 _START_TIME = int(time.time())
 
 
-def check_model(state: ServerState, name: str) -> None:
-    if name not in (state.model_name, state.engine_options.model, "default"):
-        raise web.HTTPNotFound(text=f"model {name!r:.200} is not served here, but {state.model_name!r} is")
+async def policy_named(state: ServerState, model: str) -> str | None:
+    """Returns the named policy that `model` stands for, or None for the live one. Any other name gets a 404."""
+    if model in state.live_names:
+        return None
+    policies = (await state.engine.call(GetStatus())).policies
+    if model not in policies:
+        served = some_of([repr(name) for name in (state.model_name, *policies)])
+        raise web.HTTPNotFound(text=f"model {model!r:.200} is not served here. The choices are {served}")
+    return model
 
 
-def _model_card(state: ServerState) -> dict[str, Any]:
-    return {
-        "id": state.model_name,
+def _model_card(state: ServerState, policy: str | None) -> dict[str, Any]:
+    card = {
+        "id": policy or state.model_name,
         "object": "model",
         "created": _START_TIME,
         "owned_by": "rollout",
         "root": state.engine_options.model,
         "max_model_len": state.info.max_model_len,
     }
+    return card | {"parent": state.model_name} if policy else card
 
 
 async def list_models(request: web.Request) -> web.Response:
     state = await state_of(request)
-    return json_reply({"object": "list", "data": [_model_card(state)]})
+    policies = (await state.engine.call(GetStatus())).policies
+    return json_reply({"object": "list", "data": [_model_card(state, policy) for policy in (None, *policies)]})
 
 
 async def get_model(request: web.Request) -> web.Response:
     state = await state_of(request)
-    check_model(state, request.match_info["name"])
-    return json_reply(_model_card(state))
+    return json_reply(_model_card(state, await policy_named(state, request.match_info["name"])))

@@ -16,7 +16,7 @@ from rollout.protocol.sampling_params import SamplingParams
 from rollout.server.compat.blocks import BlockStep, block_steps, whole_blocks
 from rollout.server.compat.body import Body, read_body
 from rollout.server.compat.chat import Chat, ChatRequest, NamedTool, Recorder, start_chat
-from rollout.server.compat.openai.models import check_model
+from rollout.server.compat.openai.models import policy_named
 from rollout.server.compat.openai.response_items import Item, ResponseStore, chat_messages
 from rollout.server.compat.sse import send_named_events
 from rollout.server.route import json_reply
@@ -241,11 +241,11 @@ async def create_response(
 ) -> web.StreamResponse:
     body = await read_body(request, ResponsesBody)
     state = await state_of(request)
-    if not recorder:
-        check_model(state, body.model)
-    chat_request = _chat_request(body, _earlier_items(body, store))
+    policy = None if recorder else await policy_named(state, body.model)
+    chat_request = _chat_request(body, _earlier_items(body, store)).for_policy(policy)
     async with start_chat(state, chat_request, recorder) as chat:
-        builder = _ResponseBuilder(chat, body, chat_request.request_id, state.model_name, store)
+        model = chat.generation.policy or state.model_name
+        builder = _ResponseBuilder(chat, body, chat_request.request_id, model, store)
         if body.stream:
             return await send_named_events(request, builder.events(), builder.failure_event)
         return json_reply(await builder.whole())
