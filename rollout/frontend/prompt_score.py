@@ -12,7 +12,7 @@ class PromptScore:
     def __init__(self, request: TokenizedRequest) -> None:
         self.result: Completion | None = None
         self._prompt_ids = request.prompt_ids
-        self._params = SamplingParams(top_logprobs=request.params.prompt_top_logprobs)
+        self._params = SamplingParams(policy=request.params.policy, top_logprobs=request.params.prompt_top_logprobs)
         self._start = min(max(request.params.prompt_logprobs_start, 1), len(request.prompt_ids))
 
     @property

@@ -82,8 +82,8 @@ class Pool:
     async def refresh(self):
         pass
 
-    async def note_commit(self, version, epoch):
-        self.newest = SimpleNamespace(version=version, epoch=epoch)
+    async def note_commit(self, report):
+        self.newest = SimpleNamespace(version=report.version, epoch=report.epoch)
 
     def versions(self):
         return [replica.status.version for replica in self.up]
