@@ -6,8 +6,9 @@ TORCH ?= torch==2.13.0
 
 # The part of the main suite that is run again on other versions of torch and transformers.
 QUICK := tests/unit/test_peft.py tests/unit/test_checkpoints.py tests/unit/test_model_config.py tests/kernels/test_checksum.py \
-	tests/unit/test_detokenizer.py tests/unit/test_nccl_groups.py tests/integration/test_sync.py tests/integration/test_families.py
-QUICK_NEEDS := hypothesis peft pytest pytest-timeout requests trl
+	tests/unit/test_detokenizer.py tests/unit/test_nccl_groups.py tests/unit/test_response_parser.py \
+	tests/integration/test_sync.py tests/integration/test_families.py
+QUICK_NEEDS := hypothesis jsonschema peft pytest pytest-timeout requests trl
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rollout.protocol.outputs import FinishReason, SyncReport
 from rollout.protocol.sampling_params import SamplingParams
+from rollout.protocol.worker import TokenTotals
 
 
 class EndedSample(NamedTuple):
@@ -21,6 +22,9 @@ class Observer:
 
     def sample_ended(self, sample: EndedSample) -> None:
         """Is called once for each sample that ends."""
+
+    def tokens_drawn(self, totals: TokenTotals) -> None:
+        """Is called with sums over the live policy's tokens, at the latest when their samples end."""
 
     def sync_committed(self, sync_id: str, report: SyncReport) -> None:
         """Is called by each replica that commits the sync, whether or not its trainer is still there."""

@@ -264,6 +264,8 @@ class RequestManager:
 
     def _on_outputs(self, outputs: Outputs) -> None:
         """Holds the engine core's tokens, and releases the samples that cannot wait."""
+        for totals in outputs.totals:
+            self._workers.observer.tokens_drawn(totals)
         urgent: list[int] = []
         self._hold_tokens(outputs, urgent)
         for delta in outputs.deltas:

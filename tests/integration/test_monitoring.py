@@ -11,7 +11,7 @@ import requests
 import torch
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
-from support import PROMPTS, VOCAB, advance, generating, ranks_under, serving, wait_until
+from support import PROMPTS, VOCAB, advance, generating, ranks_under, serving, true_distributions, wait_until
 
 from rollout import SamplingParams, SyncError
 from rollout.protocol.outputs import ReplicaStatus, SyncReport, WeightChange
@@ -58,7 +58,9 @@ def test_each_version_has_its_figures_and_a_group_can_be_read(server, client, mo
     group = get(server, "/recent_group").json()
     assert (group["version"], group["prompt"]) == (72, "8 9")
     assert [sample["text"] for sample in group["samples"]] == [" ".join(map(str, equal.token_ids))] * 3
-    assert len(varied) == 9
+    truth = torch.cat([true_distributions(model, sample) for sample in varied])
+    assert figures["version_entropy 71"] == pytest.approx(-(truth.exp() * truth).sum(1).mean(), abs=1e-3)
+    assert figures["version_logprob 71"] == pytest.approx(sum(sum(sample.logprobs) for sample in varied) / 45)
 
 
 def test_metrics_and_the_log_tell_what_happened(server, client, model):

@@ -16,6 +16,7 @@ from rollout.frontend.observer import EndedSample, Observer
 from rollout.protocol.commands import GetStatus
 from rollout.protocol.errors import Failure, RolloutError
 from rollout.protocol.outputs import FinishReason, Status, SyncReport
+from rollout.protocol.worker import TokenTotals
 from rollout.server.admission import AdmissionController
 from rollout.server.monitoring.versions import VersionHistory
 
@@ -114,6 +115,9 @@ class Monitor(Observer):
         self.samples.append((length, sample.finish_reason))
         self._lengths_of(sample.finish_reason).observe(length)
         self.versions.add_sample(sample)
+
+    def tokens_drawn(self, totals: TokenTotals) -> None:
+        self.versions.add_tokens(totals)
 
     def sync_committed(self, sync_id: str, report: SyncReport) -> None:
         sync = self._sync_with(sync_id)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from rollout.frontend.observer import EndedSample
-from rollout.protocol.outputs import SyncReport, WeightChange
+from rollout.protocol.outputs import SyncReport
+from rollout.protocol.worker import TokenTotals
 
 _MAX_VERSIONS = 1000
 _MAX_GROUPS = 65536  # that can still get samples, over all versions
@@ -36,7 +37,7 @@ def _ratio(total: float, count: int) -> float | None:
 class _Totals:
     """The sums over one version's samples."""
 
-    change: WeightChange | None = None
+    sync: SyncReport | None = None
     samples: int = 0
     cut_off: int = 0
     tokens: int = 0
@@ -46,6 +47,7 @@ class _Totals:
     equal_groups: int = 0
 
     def figures(self, version: int) -> VersionFigures:
+        change = self.sync.change if self.sync else None
         return VersionFigures(
             version,
             self.samples,
@@ -53,8 +55,8 @@ class _Totals:
             logprob=_ratio(self.logprob, self.tokens),
             equal_groups=_ratio(self.equal_groups, self.groups),
             cut_off=_ratio(self.cut_off, self.samples),
-            changed_weights=self.change.share if self.change else None,
-            weight_change=self.change.relative_norm if self.change else None,
+            changed_weights=change.share if change else None,
+            weight_change=change.relative_norm if change else None,
         )
 
 
@@ -100,9 +102,17 @@ class VersionHistory:
         self._gathered = _KeptGroup()
 
     def add_sync(self, report: SyncReport) -> None:
-        """Starts a version's figures afresh, since a number may be used again for other weights."""
-        self._totals.pop(report.version, None)
-        self._totals_of(report.version).change = report.change
+        """Notes a version's sync, whose report may come after its first tokens. A number used again starts afresh."""
+        totals = self._totals_of(report.version)
+        if totals.sync or report.version != next(reversed(self._totals)):
+            del self._totals[report.version]
+        self._totals_of(report.version).sync = report
+
+    def add_tokens(self, drawn: TokenTotals) -> None:
+        totals = self._totals_of(drawn.version)
+        totals.tokens += drawn.tokens
+        totals.entropy += drawn.entropy
+        totals.logprob += drawn.logprob
 
     def add_sample(self, sample: EndedSample) -> None:
         """Counts a sample, unless it says nothing of how the live policy explores."""
