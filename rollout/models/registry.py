@@ -30,6 +30,8 @@ def _why_unsupported(config: Any) -> str | None:
         return "has an encoder (is_encoder_decoder)"
     if not getattr(config, "is_causal", True):
         return "is an encoder (is_causal is false)"
+    if not hasattr(config.get_text_config(decoder=True), "hidden_size"):
+        return "is not one stack of layers (it has no hidden_size)"
     return None
 
 
@@ -113,10 +115,12 @@ def read_config(folder: Path, trust_remote_code: bool, **changes: Any) -> ModelC
         fields["native_code_lacks"] = str(lack)
     if "native_code_lacks" in fields:
         fields |= _traced_fields(config, text_config, has_own_code)
+    # gpt-oss's config names no dtype, and its MXFP4 experts are read as bfloat16.
+    default_dtype = torch.bfloat16 if getattr(config, "quantization_config", None) else torch.float32
     return ModelConfig(
         transformers_config=config,
         hidden_size=text_config.hidden_size,
-        dtype=config.dtype or text_config.dtype or torch.float32,
+        dtype=config.dtype or text_config.dtype or default_dtype,
         has_master_weights=getattr(config, "has_master_weights", False),
         eos_ids=_eos_ids(folders.holding(GENERATION_CONFIG), config, text_config),
         **fields,

@@ -64,7 +64,7 @@ class Schema(msgspec.Struct):
 
     def own_name(self, name: str) -> str:
         """Returns the engine's name for a tensor of a multimodal model. Any other name is the engine's already."""
-        return with_own_prefix(name, self.prefixes)
+        return name if name in self.wholes else with_own_prefix(name, self.prefixes)
 
     def canonical(self, name: str) -> str:
         """Returns the name in `shapes` that a tied name stands for. Any other name stands for itself."""

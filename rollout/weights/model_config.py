@@ -52,6 +52,7 @@ def config_fields(config: Any) -> dict[str, Any]:
     values = config.to_dict()
     names = sorted((_maths_names(config.__class__) | {"per_layer_config"}) & values.keys())
     fields: dict[str, Any] = json.loads(json.dumps({name: values[name] for name in names}, default=str))
+    fields |= {name: config_fields(getattr(config, name)) for name in names if name in config.sub_configs}
     fields["model_type"] = family_of(config)
     if rope := values.get("rope_parameters"):
         fields["rope_parameters"] = _rope_fields(rope, getattr(config, "max_position_embeddings", None))

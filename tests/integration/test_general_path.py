@@ -10,12 +10,13 @@ from support import VOCAB, assert_serves, gaps, saved, true_distributions
 from support.adapters import adapted
 from support.general_models import MODELS, build, chosen_experts
 from support.score_checks import check_group_is_scored
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import Engine, SamplingParams, StartupError
 from rollout.models.hf_backend.trace import Batching
 from rollout.models.registry import read_config
 from rollout.models.sharding import shard_of, usable_tp_sizes
+from rollout.sync.checkpoint.skeleton import build_language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -102,7 +103,8 @@ def test_bfloat16_is_as_close_as_in_transformers(family, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "changes"), [("glm_moe_dsa", {}), ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2})]
+    ("family", "changes"),
+    [("glm_moe_dsa", {}), ("llama4_text", {}), ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2})],
 )
 def test_two_ranks_follow_the_models_own_plan(family, changes, tmp_path):
     changes = changes | {"intermediate_size": 40}
@@ -138,6 +140,11 @@ def test_the_check_takes_the_fastest_way_that_is_right(family, changes, batching
 def test_the_context_ends_where_the_table_of_positions_does(tmp_path):
     config = config_of(tmp_path, "roberta", is_decoder=True, pad_token_id=1, max_position_embeddings=66)
     assert config.max_positions == 64
+
+
+def test_large_weights_get_no_memory_while_the_model_is_built():
+    config = AutoConfig.for_model("llama4_text", num_hidden_layers=1, num_local_experts=1 << 16)  # 33 TB of experts
+    assert build_language_model(config).model.layers[0].feed_forward.experts.gate_up_proj.is_meta
 
 
 def test_ranks_that_cannot_split_a_model_are_told_to_use_replicas(tmp_path):

@@ -19,7 +19,8 @@ FEW_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediat
 MODELS = {
     "nemotron_h": FEW_EXPERTS
     | {"num_hidden_layers": 4, "head_dim": 12, "moe_shared_expert_intermediate_size": 30, "tie_word_embeddings": False}
-    | {"ssm_state_size": 8, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "chunk_size": 16},
+    | {"ssm_state_size": 8, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "chunk_size": 40}
+    | {"time_step_limit": [0.5, 1.0]},  # which transformers' own decoding leaves out
     "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 4},
     "falcon_h1": MAMBA2 | {"mamba_d_ssm": 96},
     "granitemoehybrid": MAMBA2

@@ -44,6 +44,15 @@ class Matrix(Tensor):
         product = product.view(*x.shape[:-1], product.shape[-1])
         return product if bias is None else product.add_(bias)
 
+    def bmm(self, x: Tensor) -> Tensor:
+        """Takes [experts, rows, in_features] through each expert, into [experts, rows, out_features].
+
+        Llama 4 gives every expert every token, times a score that is 0 for most. Those rows need no product.
+        """
+        experts, rows = x.any(dim=-1).nonzero(as_tuple=True)
+        product = self.project(x[experts, rows], experts)
+        return product.new_zeros(*x.shape[:2], product.shape[1]).index_put_((experts, rows), product)
+
     @property
     def T(self) -> Any:  # type: ignore[override]
         return _Transpose(self)
@@ -61,6 +70,8 @@ class Matrix(Tensor):
         if function is torch.addmm and isinstance(arguments[2], cls) and arguments[2].ref.is_transposed:
             bias, x, matrix = arguments
             return matrix.linear(x, bias, **keywords)
+        if function is torch.bmm and isinstance(arguments[1], cls) and arguments[1].ref.is_transposed:
+            return arguments[1].bmm(arguments[0], **keywords)
         if function is functional.embedding and isinstance(arguments[1], cls):
             ids, matrix = arguments[:2]
             return matrix.look_up(ids.flatten()).unflatten(0, ids.shape)

@@ -12,8 +12,6 @@ from transformers.pytorch_utils import Conv1D
 from rollout.sync.checkpoint.skeleton import build_language_model
 
 _MARKER_SHAPE = (2, 3)  # of the small tensors that stand for experts' weights in `experts_on_disk`
-# Mamba-2's scan gives the same results with any size of chunk, and pads even the shortest run to a whole one.
-_MAX_SCAN_CHUNK = 32
 _EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -32,7 +30,7 @@ class ParamRef(NamedTuple):
     @property
     def is_experts(self) -> bool:
         """Whether it is a stack of matrices, one for each expert."""
-        return has_experts(self.module) and self.attribute in _EXPERT_WEIGHTS and self.tensor.ndim == 3
+        return self.attribute in _EXPERT_WEIGHTS and self.tensor.ndim == 3
 
     @property
     def is_matrix(self) -> bool:
@@ -43,7 +41,9 @@ class ParamRef(NamedTuple):
     @property
     def is_transposed(self) -> bool:
         """Whether a matrix is [in_features, out_features], as in GPT-2's Conv1D."""
-        return bool(self.module.is_transposed) if self.is_experts else isinstance(self.module, Conv1D)
+        if self.is_experts:
+            return getattr(self.module, "is_transposed", True)  # Llama 4's do not say
+        return isinstance(self.module, Conv1D)
 
     @property
     def linear_shape(self) -> tuple[int, int]:
@@ -72,9 +72,6 @@ def build_meta_model(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     )
     if hasattr(model.config, "rescale_every"):
         model.config.rescale_every = 0  # as in training; otherwise RWKV divides its weights in place
-    for module in model.modules():
-        if hasattr(module, "A_log") and hasattr(module, "chunk_size"):
-            module.chunk_size = min(module.chunk_size, _MAX_SCAN_CHUNK)
     return model
 
 

@@ -19,6 +19,7 @@ from rollout.models.hf_backend.tensor_parallel import plan_splits, split_product
 from rollout.models.hf_backend.trace import Trace
 from rollout.models.hf_backend.weights import WeightDeclarer
 from rollout.models.sharding import Shard
+from rollout.sync.checkpoint.skeleton import head_of
 from rollout.weights import integers
 
 _STEP_TOKENS_WITH_STATES = 512  # transformers' scans and eager attention allocate tokens x context x heads
@@ -50,7 +51,7 @@ class TransformersModel(Model):
         WeightDeclarer(model, plain_weights, self._splits, self.layout).declare()
         weight_names = {module: f"{name}.weight" for name, module in model.named_modules()}
         self.embedding_name = weight_names.get(model.get_input_embeddings(), "")
-        self.head_name = weight_names.get(model.get_output_embeddings(), "")
+        self.head_name = weight_names.get(head_of(model), "")
 
         self.add_buffers(qkv=1, attn_output=1)
         for index, spec in enumerate(self._trace.attention_specs):

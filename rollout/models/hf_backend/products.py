@@ -33,6 +33,8 @@ def project_by_expert(
 ) -> Tensor:
     """Multiplies each of [rows, in_features] by the matrix of its own expert, into [rows, out_features]."""
     out = _empty(ctx, len(x), out_features)
+    if not len(x):
+        return out
     num_rows = _row_count(out.device, len(x))
     offsets = out.new_empty(num_experts + 1, dtype=torch.int32)
     source_rows = offsets.new_empty(len(x))

@@ -72,7 +72,7 @@ class _Samples:
         config = model.config.get_text_config(decoder=True)
         sizes = [size for name, size in config.to_dict().items() if _WINDOW_FIELDS.search(name) and type(size) is int]
         window = max([_SHORT, *(size for size in sizes if size <= _MAX_CHECKED_WINDOW)])
-        self.length = min(window + 4, max_positions)
+        self.length = min(_FORK + window + 4, max_positions)  # so that one run is longer than every window
         self.token_ids = ordinary_tokens(model.config, (4, self.length))
         self.token_ids[_FORKED, :_FORK] = self.token_ids[_FIRST, :_FORK]
         if has_special_tokens:  # which may be sampled, and from which some models count positions
@@ -148,7 +148,7 @@ def _cached_strategies(structure: Structure) -> Iterator[Strategy]:
         for gives_positions in (True, False):
             yield Strategy(Batching.SAME_LENGTH, is_paged, gives_positions)
     for is_token_by_token in (False, True):
-        for gives_positions in (True, False):
+        for gives_positions in (False, True):  # Reformer fails on positions, but only in a long first run
             yield Strategy(Batching.ALONE, False, gives_positions, is_token_by_token)
 
 
@@ -206,7 +206,7 @@ def _check_splits(model: Any, refs: list[ParamRef], plain_weights: frozenset[str
 def trace_model(config: Any, stated_positions: int, tp_size: int) -> Trace:
     """Returns how each of `tp_size` ranks runs a model, or raises an error that says why they cannot."""
     if not has_language_model(config) and not config.auto_map:
-        raise ValueError("it is an encoder, or has no causal language model in transformers")
+        raise ValueError("it is an encoder, or transformers' auto classes have no language model for it")
     model = build_meta_model(config)
     originals = list(param_refs(model))
     plain_weights = find_plain_weights(model, originals)

@@ -38,7 +38,7 @@ def _product(columns: Tensor, gains: Tensor, offsets: Tensor, x: Tensor, expert_
     # All experts are alike, so that a choice which rounding has tipped changes nothing. The norm lets a layer with
     # small values count as much as any other.
     normed = torch.rms_norm(x, x.shape[-1:], eps=1e-6)
-    return torch.addcmul(offsets, normed[:, columns % x.shape[1]], gains).tanh()
+    return normed.gather(1, (columns % x.shape[1]).expand(len(x), -1)).mul_(gains).add_(offsets).tanh_()
 
 
 def _embedding(phases: Tensor, ids: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from rollout.kernels.batch import Run, to_device
 from rollout.models.hf_backend.attention import WITHOUT_MASKS, AttentionCall, PagedAttention, redirect_attention
 from rollout.models.hf_backend.caches import mark_paged
 from rollout.models.hf_backend.lockstep import Lockstep
+from rollout.models.hf_backend.mamba2 import adjust_mamba2_layers
 from rollout.models.hf_backend.routing import replace_forward, watch_routes
 from rollout.models.hf_backend.rowwise import sharing
 from rollout.models.hf_backend.states import StackedCache, StateStore
@@ -80,8 +81,9 @@ class StepRunner:
             paged = structure.paged
             modules = model.modules() if paged.is_all else map(model.get_submodule, paged.modules)
             redirect_attention(modules, WITHOUT_MASKS, self._attend, self._undo)
-        if structure.routing and strategy.batching is not Batching.RECOMPUTE:
-            for layer, name in enumerate(structure.routing.modules):
+        if strategy.batching is not Batching.RECOMPUTE:
+            adjust_mamba2_layers(model, self._undo)
+            for layer, name in enumerate(structure.routing.modules if structure.routing else ()):
                 watch_routes(model.get_submodule(name), partial(self._store_routes, layer), self._undo)
         if strategy.batching in (Batching.ANY_LENGTH, Batching.SAME_LENGTH):
             for order, name in enumerate(structure.rowwise_modules):

@@ -42,7 +42,9 @@ def _style_of(ref: ParamRef, plan: dict[str, str]) -> str | None:
     """Returns how a tensor is split, or None if every rank has all of it."""
     module = ref.module
     if ref.is_experts:
-        if module.is_transposed or module.has_bias or not getattr(module, "is_concatenated", True):
+        if ref.is_transposed:  # a rank keeps one range of columns, which cannot hold a part of both gate and up
+            return "rowwise_split_input" if ref.attribute == "down_proj" else "colwise_gather_output"
+        if module.has_bias or not getattr(module, "is_concatenated", True):
             return None
         return "rowwise" if ref.attribute == "down_proj" else "colwise"
     pattern = re.sub(r"\.\d+\.", ".*.", ref.name)
@@ -70,7 +72,7 @@ def plan_splits(model: Any, refs: Iterable[ParamRef], plain_weights: Collection[
             continue
         is_by_outputs, is_visible = _STYLES[style]
         size = ref.linear_shape[0 if is_by_outputs else 1] if is_matrix else len(ref.tensor)
-        num_sections = 2 if ref.is_experts and ref.attribute == "gate_up_proj" else 1
+        num_sections = 2 if ref.is_experts and ref.attribute == "gate_up_proj" and is_visible else 1
         if size % (num_sections * shard.tp_size):
             raise ValueError(
                 f"{ref.name} has a dimension of {size // num_sections}, which the ranks cannot share evenly"
@@ -91,8 +93,10 @@ def _summed(project: Product, split: Split, all_reduce: Callable[[Tensor], Tenso
     return all_reduce(project(part, *ids))
 
 
-def _gathered(project: Product, split: Split, all_reduce: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    part = project(x)
+def _gathered(
+    project: Product, split: Split, all_reduce: Callable[[Tensor], Tensor], x: Tensor, *ids: Tensor
+) -> Tensor:
+    part = project(x, *ids)
     whole = part.new_zeros(len(x), split.size)
     whole[:, split.part.start : split.part.stop] = part
     return all_reduce(whole)

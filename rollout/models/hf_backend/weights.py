@@ -14,6 +14,7 @@ from rollout.models.hf_backend.meta_model import (
 )
 from rollout.models.hf_backend.tensor_parallel import Split
 from rollout.protocol.sync_commands import Whole
+from rollout.sync.checkpoint.skeleton import head_of
 from rollout.weights import integers
 from rollout.weights.layout import Layout
 
@@ -47,15 +48,16 @@ class WeightDeclarer:
     def _add_alias(self, ref: ParamRef, first_name: str) -> None:
         self._layout.aliases[ref.name] = first_name
         self._layout.adaptable.pop(first_name, None)
-        if ref.is_matrix and ref.name not in self._plain_weights and ref.module is self._model.get_output_embeddings():
+        if ref.is_matrix and ref.name not in self._plain_weights and ref.module is head_of(self._model):
             # An adapter acts on products, and not on lookups, so a tied head can have its own.
             self._layout.adaptable[ref.name] = ref.linear_shape
 
     def _add_rows(self, ref: ParamRef, name: str, shape: tuple[int, ...]) -> None:
         """Appends this rank's part of the matrix `name` to the parameter of `ref`."""
         split = self._splits.get(ref.name)
-        rows = split.part if split and split.is_by_outputs else None
-        columns = split.part if split and not split.is_by_outputs else None
+        outputs = split.part if split and split.is_by_outputs else None
+        inputs = split.part if split and not split.is_by_outputs else None
+        rows, columns = (inputs, outputs) if ref.is_transposed else (outputs, inputs)
         self._layout.add(ref.name, name, shape, rows, columns, transposed=ref.is_transposed)
 
     def _add_matrix(self, ref: ParamRef) -> None:

@@ -18,7 +18,7 @@ def other_names(config: Any, embedding_name: str, head_name: str) -> OtherNames:
     paths = {module: path for path, module in model.named_modules()}
     decoder = skeleton.decoder_of(model)
     embedding = f"{paths[decoder.get_input_embeddings()]}.weight"
-    head = f"{paths[model.get_output_embeddings()]}.weight"
+    head = f"{paths[skeleton.head_of(model)]}.weight"
     names = list(model.state_dict())
     towers = tuple(f"{path}." for path in skeleton.tower_paths(model))
     tower_names = [name for name in names if f"{name}.".startswith(towers)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -22,6 +23,19 @@ from rollout.sync.checkpoint.multimodal import is_multimodal
 
 # Their forward pass runs a projector on text too, though it uses the result only for the tokens of images and sound.
 _BUILT_FROM_TEXT_CONFIG = {"gemma3n"}
+_MAX_BUFFER_VALUES = 1 << 27
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """Gives no memory to a new tensor that can only be a weight. Llama 4 fills gigabytes with zeros in each layer."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function in (torch.empty, torch.zeros, torch.ones, torch.randn):
+            without_values = function(*arguments, **keywords | {"device": "meta"})
+            if without_values.numel() > _MAX_BUFFER_VALUES:
+                return without_values
+        return function(*arguments, **keywords)
 
 
 def has_language_model(config: Any) -> bool:
@@ -55,9 +69,15 @@ def decoder_of(model: Any) -> Any:
     return decoder if is_innermost else decoder_of(decoder)
 
 
+def head_of(model: Any) -> Any:
+    """Returns the LM head, if there is one. A multimodal model may leave it to its language model to name it."""
+    heads = (module.get_output_embeddings() for module in model.modules() if hasattr(module, "get_output_embeddings"))
+    return next((head for head in heads if head is not None), None)
+
+
 def tower_paths(model: Any) -> list[str]:
     """Lists the outermost modules and parameters that are no part of the language model or its head."""
-    language_modules = [decoder_of(model), model.get_output_embeddings()]
+    language_modules = [decoder_of(model), head_of(model)]
     return list(_paths_beside(model, language_modules, prefix=""))
 
 
@@ -94,5 +114,5 @@ def _build(auto_class: Any, config: Any, **settings: Any) -> Any:
 
     # Another dtype would be torch's default meanwhile, also on the thread that runs the model.
     settings = {"dtype": torch.float32, "trust_remote_code": False} | settings
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _LargeTensorsOnMeta():
         return auto_class.from_config(copy.deepcopy(config), **settings).eval()
