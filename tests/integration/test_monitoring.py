@@ -59,7 +59,7 @@ def test_each_version_has_its_figures_and_a_group_can_be_read(server, client, mo
     assert (group["version"], group["prompt"]) == (72, "8 9")
     assert [sample["text"] for sample in group["samples"]] == [" ".join(map(str, equal.token_ids))] * 3
     truth = torch.cat([true_distributions(model, sample) for sample in varied])
-    assert figures["version_entropy 71"] == pytest.approx(-(truth.exp() * truth).sum(1).mean(), abs=1e-3)
+    assert figures["version_entropy 71"] == pytest.approx(-(truth.exp() * truth).sum(1).mean().item(), abs=1e-3)
     assert figures["version_logprob 71"] == pytest.approx(sum(sum(sample.logprobs) for sample in varied) / 45)
 
 
