@@ -46,6 +46,7 @@ class SampleCollector:
         prompt_top_logprobs = group[0].prompt_top_logprobs
         for sample in group:
             sample.prompt_ids = list(prompt_ids)
+            sample.constraint = group[0].constraint
             sample.prompt_logprobs = None if prompt_logprobs is None else list(prompt_logprobs)
             sample.prompt_top_logprobs = None if prompt_top_logprobs is None else list(prompt_top_logprobs)
         return group

@@ -86,6 +86,7 @@ class Detokenizer:
         self._decoder = IncrementalDecoder(vocabulary, last_tokens)
         self._matcher = StopMatcher(params.stop) if params.stop else None
         self._match: Match | None = None
+        self._tokens_before_stops = params.min_tokens  # how many more must come before a stop string counts
         self._taken = 0  # characters that `take` has returned
 
     @property
@@ -95,6 +96,7 @@ class Detokenizer:
 
     def resume(self, tokens: list[int]) -> str:
         """Adds the tokens that the sample drew in an earlier call, which end nothing. Returns their decided text."""
+        self._tokens_before_stops -= min(len(tokens), self._tokens_before_stops)
         if not self._matcher:
             self._decoder.add(self._shown(tokens))
             return self.take()
@@ -154,7 +156,10 @@ class Detokenizer:
             pieces = [REPLACEMENT if tokens[at] in self._hidden_ids else piece for at, piece in enumerate(pieces)]
         pieces.append(REPLACEMENT)  # ends the last run
 
-        count = 0
+        count = min(len(tokens), self._tokens_before_stops)
+        self._tokens_before_stops -= count
+        for index, token in enumerate(tokens[:count]):
+            self._add_and_match(matcher, token, index < shown_count and self._is_shown(token))
         while count < len(tokens) and not self._match:
             if self._decoder.takes_pieces and matcher.shown == self._taken + len(self._decoder.settled):
                 count += self._add_pieces(matcher, pieces[count : pieces.index(REPLACEMENT, count)])

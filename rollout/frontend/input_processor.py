@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from rollout.frontend.constraint_builder import ConstraintBuilder
 from rollout.frontend.tokenizer import Tokenizer
 from rollout.protocol.commands import Generate, Group, Prompt
 from rollout.protocol.errors import InvalidRequest
@@ -31,6 +32,7 @@ def _has_requested_fields(sample: Sample, params: SamplingParams) -> bool:
     return (
         len(sample.top_logprobs or ()) == (length if params.top_logprobs else 0)
         and len(sample.entropy or ()) == (length if params.return_entropy else 0)
+        and len(sample.loss_mask or ()) == (length if params.may_force_tokens else 0)
         and len(sample.sampling_mask or ()) == (length if params.returns_mask else 0)
         and bool(sample.routed_experts) == bool(length and params.return_routed_experts)
     )
@@ -39,7 +41,9 @@ def _has_requested_fields(sample: Sample, params: SamplingParams) -> bool:
 class InputProcessor:
     """Checks prompts and parameters against the model, tokenises, and derives seeds. It keeps no state of a call."""
 
-    def __init__(self, info: ModelInfo, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, info: ModelInfo, tokenizer: Tokenizer | None, eos_ids: Collection[int] = ()) -> None:
+        self.constraints = ConstraintBuilder(tokenizer)
+        self._eos_ids = eos_ids
         self._vocab_size = info.vocab_size
         token_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]
         self._ids_type = list[token_id]
@@ -51,9 +55,14 @@ class InputProcessor:
             tokenizer.max_model_len = info.max_model_len
 
     async def process(self, command: Generate) -> list[TokenizedRequest]:
-        if len(command.prompts) > _MAX_PROMPTS_ON_LOOP or any(map(_needs_tokenizer, command.prompts)):
+        is_large = len(command.prompts) > _MAX_PROMPTS_ON_LOOP or any(map(_needs_tokenizer, command.prompts))
+        if is_large or any(params.may_force_tokens for params in command.all_params):
             return await asyncio.to_thread(self._process, command)
         return self._process(command)
+
+    def stop_ids(self, params: SamplingParams) -> set[int]:
+        """Returns the tokens that end a sample."""
+        return {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_ids)}
 
     def _process(self, command: Generate) -> list[TokenizedRequest]:
         self._check_command(command)
@@ -79,6 +88,10 @@ class InputProcessor:
             seed_index = 0 if isinstance(command.params, list) else index
             seeds = (sample_seed(params.seed, seed_index, sibling) for sibling in range(params.n))
             requests.append(TokenizedRequest.from_seeds(request_id, index, prompt_ids, params, seeds))
+        for request in requests:
+            params = request.params
+            if params.min_tokens or params.may_force_tokens:
+                request.constraint = self.constraints.build(request.prompt_ids, params, self.stop_ids(params))
         return requests
 
     def _check_command(self, command: Generate) -> None:
@@ -137,7 +150,7 @@ class InputProcessor:
             if not lengths_match or (goes_on and not _has_requested_fields(sample, params)):
                 raise InvalidRequest(
                     f"prompts[{index}] has a sample whose lists do not match its tokens. Resume samples unchanged, "
-                    "with the top_logprobs and the return_* settings that they began with"
+                    "with the top_logprobs, the return_* settings and the constraints that they began with"
                 )
             state = SampleState.from_sample(sample)
             if goes_on:

@@ -91,7 +91,9 @@ class RequestManager:
         # A model tuned on chats may have its end of turn only in the tokenizer.
         if tokenizer and tokenizer.eos_id is not None:
             self._eos_ids.add(tokenizer.eos_id)
-        self._input_processor = InputProcessor(self._info, tokenizer)
+        self._input_processor = InputProcessor(self._info, tokenizer, self._eos_ids)
+        self._constraints = self._input_processor.constraints
+        self._core_has_vocabulary = False
         self._tracker = RequestTracker()
         self._running: dict[int, _RunningSample] = {}  # by sample id
         self._sample_ids: dict[str, range] = {}  # of each running request; some may have finished
@@ -113,9 +115,11 @@ class RequestManager:
         """Yields a call's events. Closing the generator early aborts what is unfinished."""
         call = _Call(OutputStream(self._tracker), streams_tokens=command.stream == "tokens")
         try:
+            await self._constraints.check_grammars(command)
             async with self._tracker.submission_lock:
                 requests = await self._tokenize(command)
                 submit = Submit(self._register(call, requests), command.refuse_if_asleep, command.least_epoch)
+                self._add_vocabulary(submit)
                 accepted = self._workers.ask_core(submit)
             await self._wait_until_accepted(accepted, len(call.stream.unfinished))
             yield to_started(requests)
@@ -126,6 +130,7 @@ class RequestManager:
 
     async def prepare(self, command: Generate) -> Started:
         """Returns the `Started` that `generate` would yield, and runs nothing."""
+        await self._constraints.check_grammars(command)
         requests = await self._tokenize(command)
         for request in requests:
             for sample in request.samples:
@@ -135,6 +140,7 @@ class RequestManager:
 
     async def abort(self, request_ids: list[str] | None) -> None:
         """Has the engine core finish these requests, or all. Their last deltas come the usual way."""
+        await self._constraints.wait_for_checks()
         async with self._tracker.submission_lock:
             aborted = self._workers.ask_core(Cancel(self._running_sample_ids(request_ids)))
         await aborted
@@ -146,6 +152,12 @@ class RequestManager:
     async def _tokenize(self, command: Generate) -> list[TokenizedRequest]:
         self._tracker.check_new_ids(command.request_ids)
         return await self._input_processor.process(command)
+
+    def _add_vocabulary(self, submit: Submit) -> None:
+        """Sends the vocabulary along with the first grammar."""
+        if not self._core_has_vocabulary and any(r.constraint and r.constraint.grammar for r in submit.requests):
+            submit.vocabulary = self._constraints.vocabulary
+            self._core_has_vocabulary = True
 
     async def _wait_until_accepted(self, accepted: asyncio.Future[None], num_samples: int) -> None:
         self._num_unaccepted += num_samples
@@ -251,16 +263,16 @@ class RequestManager:
         params = request.params
         if params.tools or params.chat_template_kwargs:  # or they would travel to every worker with every sample
             params = replace(params, tools=None, chat_template_kwargs=None)
-        stop_ids = set(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_ids |= self._eos_ids
+        if params.grammar_field:  # likewise; the constraint has the grammar, and the workers need only know of one
+            params = replace(params, json_schema=None, regex=None, grammar="")
+        stop_ids = self._input_processor.stop_ids(params)
         seeds = [sample.seed for sample in to_run]
         if request.scored_ids:
             prompt_ids = request.prompt_ids
             return Request(first_id, prompt_ids, params, seeds, [request.scored_ids], stop_ids, False, len(prompt_ids))
         outputs = [sample.output.token_ids for sample in to_run]
         streamed = streams_tokens or bool(params.stop)  # only the frontend can find a stop string
-        return Request(first_id, request.prompt_ids, params, seeds, outputs, stop_ids, streamed)
+        return Request(first_id, request.prompt_ids, params, seeds, outputs, stop_ids, streamed, 0, request.constraint)
 
     def _on_outputs(self, outputs: Outputs) -> None:
         """Holds the engine core's tokens, and releases the samples that cannot wait."""
@@ -370,6 +382,7 @@ class RequestManager:
 
     def _on_workers_ended(self, ended: asyncio.Future[RolloutError]) -> None:
         self._streaming.cancel()
+        self._constraints.close()
         for call in {sample.call for sample in self._running.values()}:
             call.stream.fail(copy.copy(ended.result()))  # each caller's error gets its own traceback
         # This is last because it may raise what has ended the engine. Callers still read the tokens before the error.

@@ -53,6 +53,10 @@ class Tokenizer:
         self.max_model_len = sys.maxsize
         self._reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - _TEMPLATE_SETTINGS
 
+    @property
+    def transformers_tokenizer(self) -> Any:
+        return self._tokenizer
+
     def encode(self, index: int, prompt: str | list[Any], params: SamplingParams | None = None) -> list[int]:
         """Returns the token ids of a text or a chat. `index` names the prompt in an error."""
         params = params or SamplingParams()

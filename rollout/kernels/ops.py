@@ -6,6 +6,7 @@ use, and the shapes stated here are of those rows.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,17 @@ from rollout.kernels.specs import (
     SamplerTables,
     Weight,
 )
+
+
+class SplitProgram(NamedTuple):
+    """A step's program whose two parts can also be launched one at a time."""
+
+    layers: Callable[[], None]
+    head: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.layers()
+        self.head()
 
 
 class Ops(ABC):
@@ -94,12 +106,7 @@ class Ops(ABC):
         self, layers: Callable[[], None], head: Callable[[], None], batch: Batch, specs: Sequence[AttentionSpec]
     ) -> Callable[[], None]:
         """Does what `record` does for a step of two parts. The ops of `head` cover only `batch.output_rows`."""
-
-        def step() -> None:
-            layers()
-            head()
-
-        return self.record(step, batch, specs)
+        return self.record(SplitProgram(layers, head), batch, specs)
 
     def plan(self, batch: Batch, specs: Sequence[AttentionSpec], host: HostBatch) -> None:  # noqa: B027
         """Prepares the attention of `specs` for the next step. It is called once the step's batch is loaded."""

@@ -68,10 +68,13 @@ class Generate(Command[None]):
         return sum(len(prompt.samples) if isinstance(prompt, Group) else each.n for prompt, each in pairs)
 
     @property
+    def all_params(self) -> list[SamplingParams]:
+        return self.params if isinstance(self.params, list) else [self.params]
+
+    @property
     def policies(self) -> set[str]:
         """The named policies that it asks for."""
-        params = self.params if isinstance(self.params, list) else [self.params]
-        return {each.policy for each in params if each.policy is not None}
+        return {each.policy for each in self.all_params if each.policy is not None}
 
     def params_of(self, prompt_index: int) -> SamplingParams:
         return self.params[prompt_index] if isinstance(self.params, list) else self.params

@@ -3,7 +3,7 @@
 import msgspec
 
 from rollout.protocol.policies import LIVE, Bases
-from rollout.protocol.step import StepPlan
+from rollout.protocol.step import StepPlan, TokenMasks
 
 
 class Collect(msgspec.Struct, tag=True):
@@ -102,4 +102,4 @@ MemoryChange = (
     | RecordGraphs
 )
 
-Plan = StepPlan | Collect | MemoryChange
+Plan = StepPlan | TokenMasks | Collect | MemoryChange

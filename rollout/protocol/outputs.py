@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 import msgspec
 
+from rollout.protocol.constraints import Constraint
 from rollout.protocol.masks import SamplingMask
 from rollout.protocol.policies import PolicyStatus
 
@@ -14,7 +15,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 Transport = Literal["ipc", "broadcast", "http"]
 
 
-_PER_TOKEN = ("token_ids", "logprobs", "weight_versions", "top_logprobs", "entropy")
+_PER_TOKEN = ("token_ids", "logprobs", "weight_versions", "top_logprobs", "entropy", "loss_mask")
 
 
 class RoutedExperts(msgspec.Struct):
@@ -47,6 +48,7 @@ class Completion(msgspec.Struct, kw_only=True):
     weight_versions: list[int] = []
     top_logprobs: list[dict[int, float]] | None = None
     entropy: list[float] | None = None
+    loss_mask: list[bool] | None = None  # false where only one token was allowed; None if that cannot happen
     if TYPE_CHECKING:
         sampling_mask: SamplingMask | None = None
     else:  # lists, which is how JSON has it, are accepted and converted
@@ -76,6 +78,10 @@ class Completion(msgspec.Struct, kw_only=True):
             if self.entropy is None:
                 self.entropy = []
             self.entropy += more.entropy
+        if more.loss_mask is not None:
+            if self.loss_mask is None:
+                self.loss_mask = []
+            self.loss_mask += more.loss_mask
         if more.sampling_mask is not None:
             if self.sampling_mask is None:
                 self.sampling_mask = SamplingMask()
@@ -126,6 +132,7 @@ class Sample(Completion, kw_only=True):
     prompt_index: int
     prompt_ids: list[int]
     seed: int
+    constraint: Constraint | None = None  # with which a trainer can tell the tokens that were allowed
 
 
 class WeightChange(msgspec.Struct):

@@ -10,6 +10,7 @@ from typing import Self
 from msgspec.structs import asdict
 
 from rollout.protocol.commands import Generate, Group, Started
+from rollout.protocol.constraints import Constraint
 from rollout.protocol.masks import SamplingMask
 from rollout.protocol.outputs import Completion, Sample
 from rollout.protocol.sampling_params import SamplingParams
@@ -39,6 +40,7 @@ class TokenizedRequest:
     params: SamplingParams
     samples: list[SampleState]
     scored_ids: list[int] | None = None  # if set, its one sample scores these tokens, and draws none
+    constraint: Constraint | None = None
 
     @classmethod
     def from_seeds(
@@ -58,17 +60,23 @@ class TokenizedRequest:
                 output.top_logprobs = []
             if self.params.return_entropy and output.entropy is None:
                 output.entropy = []
+            if self.params.may_force_tokens and output.loss_mask is None:
+                output.loss_mask = []
             if self.params.returns_mask and output.sampling_mask is None:
                 output.sampling_mask = SamplingMask()
 
     def to_samples(self) -> list[Sample]:
-        """Returns the samples as the wire has them: only the first has the prompt. They share this request's lists."""
+        """Returns the samples as the wire has them: only the first has the prompt and the constraint.
+
+        They share this request's lists.
+        """
         return [
             Sample(
                 request_id=self.request_id,
                 prompt_index=self.prompt_index,
                 prompt_ids=self.prompt_ids if sibling == 0 else [],
                 seed=sample.seed,
+                constraint=self.constraint if sibling == 0 else None,
                 **asdict(sample.output),
             )
             for sibling, sample in enumerate(self.samples)
@@ -97,6 +105,7 @@ def from_started(started: Started, command: Generate) -> list[TokenizedRequest]:
         if index not in requests:
             params = command.params_of(index)
             requests[index] = TokenizedRequest(sample.request_id, index, sample.prompt_ids, params, samples=[])
+            requests[index].constraint = sample.constraint
             requests[index].scored_ids = None if command.scored_ids is None else command.scored_ids[index]
         requests[index].samples.append(SampleState.from_sample(sample))
     return list(requests.values())

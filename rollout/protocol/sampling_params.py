@@ -1,6 +1,7 @@
 """A request's sampling settings, their checks, and each sample's seed."""
 
 import hashlib
+import json
 import math
 import numbers
 import secrets
@@ -10,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import force_setattr
 
-from rollout.protocol.chats import clean_template_kwargs, clean_tools
+from rollout.protocol.chats import clean_template_kwargs, clean_tools, plain_data
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.policies import MAX_NAME_LENGTH
 
@@ -21,6 +22,8 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 2**18
 MAX_LOGIT_BIASES = 1024
+MAX_GRAMMAR_LENGTH = 2**18  # in characters
+GRAMMAR_FIELDS = ("json_schema", "regex", "grammar")
 _INT32_MAX = 2**31 - 1
 
 # The type, the least and the greatest value of each numeric field.
@@ -34,12 +37,14 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
     "max_tokens": (int, 1, _INT32_MAX),
+    "min_tokens": (int, 0, _INT32_MAX),
+    "thinking_budget": (int, 0, _INT32_MAX),
     "seed": (int, -(2**63), 2**64 - 1),
     "top_logprobs": (int, 0, MAX_TOP_LOGPROBS),
     "prompt_top_logprobs": (int, 0, MAX_TOP_LOGPROBS),
     "prompt_logprobs_start": (int, 0, _INT32_MAX),
 }
-_OPTIONAL_NUMBERS = ("max_tokens", "seed")
+_OPTIONAL_NUMBERS = ("max_tokens", "thinking_budget", "seed")
 _FLAGS = (
     *("ignore_eos", "prompt_logprobs", "unfiltered_logprobs"),
     *("return_entropy", "return_sampling_mask", "return_routed_experts"),
@@ -97,11 +102,34 @@ def _checked_biases(biases: Any) -> dict[int, float] | None:
     return checked or None
 
 
+def _schema_text(schema: Any) -> str:
+    """Returns a JSON Schema as text. It may be given as text, as a dict or as a pydantic model."""
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(_checked_grammar("json_schema", schema))
+        if isinstance(schema, Mapping):
+            plain = plain_data("json_schema", schema)
+            return json.dumps(plain, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except InvalidRequest:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidRequest(f"json_schema is not JSON: {error}") from None
+    raise InvalidRequest(f"json_schema must be a JSON object, not {schema!r:.100}")
+
+
+def _checked_grammar(name: str, text: Any) -> str:
+    if not isinstance(text, str) or len(text) > MAX_GRAMMAR_LENGTH:
+        raise InvalidRequest(f"{name} must be a text of at most {MAX_GRAMMAR_LENGTH} characters")
+    return checked_text(name, text)
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """How a request's samples are drawn, when they end, and what is returned with them.
 
-    Logits go through the biases, the penalties, the temperature, top-k, top-p and min-p, in that order. A checkpoint's
-    own sampling settings never apply.
+    Logits go through the biases, the penalties, the temperature, the constraints, top-k, top-p and min-p, in that
+    order. A checkpoint's own sampling settings never apply.
     """
 
     n: int = 1
@@ -115,6 +143,11 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] | None = None
     max_tokens: int | None = None
+    min_tokens: int = 0
+    json_schema: dict[str, Any] | str | None = None  # is kept as text
+    regex: str | None = None
+    grammar: str | None = None  # in llguidance's dialect of Lark
+    thinking_budget: int | None = None
     stop: tuple[str, ...] | str | None = ()
     stop_token_ids: tuple[int, ...] | None = ()
     ignore_eos: bool = False
@@ -139,6 +172,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         self._check_flags()
         self._check_stops()
         self._check_policy()
+        self._check_constraints()
         force_setattr(self, "logit_bias", _checked_biases(self.logit_bias))
         if (self.prompt_top_logprobs or self.prompt_logprobs_start) and not self.prompt_logprobs:
             raise InvalidRequest("prompt_top_logprobs and prompt_logprobs_start need prompt_logprobs")
@@ -182,9 +216,34 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         checked_ids = tuple(checked_number("stop_token_ids", each, int, 0, _INT32_MAX) for each in ids)
         force_setattr(self, "stop_token_ids", checked_ids)
 
+    def _check_constraints(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequest(f"min_tokens ({self.min_tokens}) must not be above max_tokens ({self.max_tokens})")
+        given = [name for name in GRAMMAR_FIELDS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InvalidRequest(f"Give only one of {' and '.join(given)}")
+        for name in given:
+            text = _schema_text(self.json_schema) if name == "json_schema" else getattr(self, name)
+            force_setattr(self, name, _checked_grammar(name, text))
+
     def __hash__(self) -> int:
-        """Hashes all fields but the dicts and lists."""
-        return hash(tuple(value for value in msgspec.structs.astuple(self) if not isinstance(value, dict | list)))
+        """Hashes all fields but the chat template's, which are dicts and lists."""
+        scalars = (value for value in msgspec.structs.astuple(self) if not isinstance(value, dict | list))
+        return hash((*scalars, frozenset((self.logit_bias or {}).items())))
+
+    @property
+    def grammar_field(self) -> str | None:
+        """The name of the field that gives the answer a grammar, if one does."""
+        if self.json_schema is not None:
+            return "json_schema"
+        if self.regex is not None:
+            return "regex"
+        return None if self.grammar is None else "grammar"
+
+    @property
+    def may_force_tokens(self) -> bool:
+        """Whether there may be places where only one token is allowed. Such samples get a `loss_mask`."""
+        return self.thinking_budget is not None or self.grammar_field is not None
 
     @property
     def has_penalties(self) -> bool:
@@ -193,13 +252,13 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
     @property
     def filters(self) -> bool:
-        """Whether some tokens may be cut from the distribution."""
+        """Whether top-k, top-p or min-p may cut tokens from the distribution."""
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
     def returns_mask(self) -> bool:
-        """Whether samples get a sampling mask. Without filters it would hold every token, so they get none."""
-        return self.return_sampling_mask and self.filters
+        """Whether samples get a sampling mask. They get none if it would hold next to every token."""
+        return self.return_sampling_mask and (self.filters or self.grammar_field is not None)
 
 
 def sample_seed(seed: int | None, prompt_index: int, sibling: int) -> int:

@@ -14,6 +14,7 @@ from rollout.protocol.outputs import Sample
 from rollout.protocol.sampling_params import SamplingParams
 
 NO_VERSION = -1
+_NO_CONSTRAINTS = {"json_schema": None, "regex": None, "grammar": None, "thinking_budget": None, "min_tokens": 0}
 
 
 class ScoredSequence(msgspec.Struct):
@@ -60,11 +61,14 @@ class ScoreSequences(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 def scoring_params(params: SamplingParams) -> SamplingParams:
     """Returns what a score runs with: the distribution of `params`, without what ends a sample or adds to it."""
-    for name in ("json_schema", "regex", "grammar", "thinking_budget"):
-        if getattr(params, name, None) is not None:
-            raise InvalidRequest(f"A score cannot follow {name}. Leave it out to score without that constraint")
+    for name, unset in _NO_CONSTRAINTS.items():
+        if getattr(params, name) != unset and not params.unfiltered_logprobs:
+            raise InvalidRequest(
+                f"A score cannot follow {name}. Leave it out, or set unfiltered_logprobs, to score without it"
+            )
     return replace(
         params,
+        **_NO_CONSTRAINTS,
         n=1,
         max_tokens=None,
         stop=(),

@@ -60,6 +60,16 @@ class StepPlan(msgspec.Struct, tag=True):
     page_copies: list[tuple[int, int]] = []  # copied after the pass
     state_copies: list[tuple[int, int]] = []  # only in a step without rows, to empty the states that a sync borrows
 
+    awaits_masks: bool = False  # its tokens are drawn only once its `TokenMasks` have come
+
+
+class TokenMasks(msgspec.Struct, tag=True):
+    """The tokens that the outputs of the newest step may draw. They depend on what the step before it has drawn."""
+
+    rows: np.ndarray  # for each output: 1 + its row of `masks`, or 0 if all tokens are allowed
+    masks: np.ndarray  # bit t % 32 of word t // 32 is set if token t is allowed
+    forced_outputs: list[int]  # those that have only one token to draw
+
 
 def encode_array(values: np.ndarray) -> tuple[tuple[int, ...], bytes]:
     """Returns the shape and the bytes of one of a plan's arrays. It is msgspec's `enc_hook`."""
@@ -82,3 +92,4 @@ class StepOutput(msgspec.Struct):
     masks: dict[int, bytes] = {}  # rows of a `SamplingMask`
     routes: dict[int, RoutedExperts] = {}
     entropies: list[float] = []
+    forced_outputs: set[int] = set()  # as in `TokenMasks`

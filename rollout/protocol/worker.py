@@ -4,6 +4,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 import msgspec
 
+from rollout.protocol.constraints import Constraint, GrammarVocabulary
 from rollout.protocol.errors import Failure
 from rollout.protocol.options import EngineOptions
 from rollout.protocol.outputs import ModelInfo, SampleDelta, Status, WeightChange
@@ -70,6 +71,7 @@ class Request(msgspec.Struct, array_like=True):
     stop_ids: set[int]
     streamed: bool
     score_from: int = 0  # if set, nothing is drawn, and the tokens from this position on are scored
+    constraint: Constraint | None = None
 
 
 class Submit(Message[None]):
@@ -78,6 +80,7 @@ class Submit(Message[None]):
     requests: list[Request]
     refuse_if_asleep: bool
     least_epoch: int  # an engine with a lower one has been restarted, and refuses
+    vocabulary: GrammarVocabulary | None = None  # comes with the first grammar
 
 
 class Cancel(Message[None]):

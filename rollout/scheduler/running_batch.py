@@ -97,16 +97,18 @@ class RunningBatch:
         self._sorted_tables = [table for table, _ in entries]
         self._sorted_slots = np.array([slot for _, slot in entries], np.intp)
 
-    def decode_rows(self, is_wanted: np.ndarray | None = None) -> DecodeRows:
-        """Returns a row for each decoding sequence whose last token is not being drawn already.
+    def decode_rows(self, is_wanted: np.ndarray | None, idle_slots: list[int]) -> DecodeRows:
+        """Returns a row for each decoding sequence that is not idle and is not drawing its last token already.
 
-        `is_wanted` says, by a policy's number, whether its sequences count. By default all do.
+        `is_wanted` says, by a policy's number, whether its sequences count. With None, all do.
         """
         slots = self._sorted_slots
         positions = self._num_computed_tokens[slots]
         goes_on = positions < self._max_computed_tokens[slots]
         if is_wanted is not None:
             goes_on &= is_wanted[self.policies[slots]]
+        if idle_slots:
+            goes_on &= ~np.isin(slots, idle_slots)
         slots = slots[goes_on]
         return DecodeRows(self._sequences[slots].tolist(), slots, positions[goes_on])
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollout.protocol.outputs import FinishReason, SampleDelta
-from rollout.protocol.step import DRAW, StepOutput, StepPlan
+from rollout.protocol.step import DRAW, StepOutput, StepPlan, TokenMasks
 from rollout.protocol.worker import Outputs, Request, TokenTotals
 from rollout.scheduler.cache_coordinator import CacheCoordinator
 from rollout.scheduler.config import SchedulerConfig
+from rollout.scheduler.constraint_manager import ConstraintManager
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.policy_table import PolicyTable
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
@@ -49,9 +50,10 @@ class Scheduler:
     one is accepted. A placeholder then stands for each token that is still being drawn.
     """
 
-    def __init__(self, limits: SchedulerConfig, drafter: Drafter | None = None) -> None:
+    def __init__(self, limits: SchedulerConfig, drafter: Drafter | None = None, vocab_size: int = 0) -> None:
         self.limits = limits
         self.counters = Counters()
+        self.constraints = ConstraintManager(vocab_size)
         self._drafter = drafter if limits.saves_within_runs or not limits.states else None
         self._length_predictor = LengthPredictor()
         self._cache = CacheCoordinator(limits)
@@ -159,6 +161,7 @@ class Scheduler:
                 self._cache.forget(sequence)
             else:
                 continue
+            self.constraints.remove(sequence)
             if reason == "stop":
                 self._length_predictor.note(sequence.prompt_hash, sequence.num_output_tokens)
             delta = sequence.take_delta(self._weight_version)
@@ -245,6 +248,8 @@ class Scheduler:
         previous = self._pending[0] if self._pending else None
         if previous and previous.verifies_drafts:
             return None  # no sequence's length is known until that step has ended
+        if previous and previous.has_void_outputs:
+            return None  # a sequence that came back into the batch would be given its void output
         self._out_of_pages = False
         if not self._policies.has_several_groups:
             return self._plan_for(None, previous)
@@ -266,10 +271,11 @@ class Scheduler:
         step.wanted_policies = is_wanted
         if self._cache.windows:
             self._slide_prefill_windows(step, self._cache.windows)
-        rows = self._running.decode_rows(is_wanted)
+        idle_slots = self._slots_without_masks() if self.constraints else []
+        rows = self._running.decode_rows(is_wanted, idle_slots)
         self._turn_pages(step, rows)
         if self._out_of_pages:  # some were preempted
-            rows = self._running.decode_rows(is_wanted)
+            rows = self._running.decode_rows(is_wanted, idle_slots)
         step.add_decode_rows(rows, previous)  # a step always has room for these
         self._running.advance_decodes(rows)
         if self._cache.states:
@@ -285,11 +291,32 @@ class Scheduler:
         if self._policies.has_named:
             plan.policies = self._running.policies[plan.slots]
         self._prefilled = step.prefilled
+        plan.awaits_masks = self.constraints.constrains_any(step.output_owners)
 
         if not step.num_rows and not len(plan.new_pages):
             return None
         self._pending.append(step)
         return plan
+
+    def token_masks(self) -> TokenMasks:
+        """Returns the masks of the step that awaits them, which must be the only pending one."""
+        (step,) = self._pending
+        masks, postponed, failed = self.constraints.masks_for(step)
+        for sequence in reversed(postponed):
+            self._requeue(sequence)
+        for sequence, error in failed.items():
+            step.deltas += self.end([sequence.id], "error", error)
+        step.has_void_outputs = bool(postponed)
+        return masks
+
+    def _slots_without_masks(self) -> list[int]:
+        """Returns the slots of the sequences that sit out the next step, since their masks would hold it up."""
+        return [
+            sequence.slot
+            for sequence in self.constraints.slow_sequences()
+            if self._running.num_computed_tokens(sequence) >= len(sequence.tokens)  # its last token is still to come
+            or not self.constraints.prepare_mask(sequence)
+        ]
 
     def _slide_prefill_windows(self, step: StepBuilder, windows: SlidingWindowManager) -> None:
         """Trades the window pages that prefills have left behind for those of their next chunks."""
@@ -326,6 +353,9 @@ class Scheduler:
 
     def _schedule_drafts(self, step: StepBuilder, rows: DecodeRows, drafts: list[list[int]]) -> None:
         """Adds the draft tokens that there is memory for. They count as computed only once they are accepted."""
+        if self.constraints:
+            takes_drafts = map(self.constraints.takes_drafts, rows.sequences)
+            drafts = [draft if takes else [] for draft, takes in zip(drafts, takes_drafts, strict=True)]
         if self._cache.states:
             self._cache.states.trim_drafts(drafts)
         for sequence, position, draft in zip(rows.sequences, rows.positions.tolist(), drafts, strict=True):
@@ -369,7 +399,7 @@ class Scheduler:
         start = self._running.num_computed_tokens(sequence)
         max_stop = self._max_chunk_stop(sequence)
         stop = min(max_stop, start + self.limits.step_tokens - step.num_rows)
-        if len(step.output_owners) == self.limits.max_running:
+        if len(step.output_owners) == self.limits.max_running or not self.constraints.prepare_mask(sequence):
             stop = min(stop, length - 1)
         self._add_chunk(step, sequence, start, stop, [DRAW] if stop == length else [])
         return stop == max_stop >= length - 1  # a last token that is left over joins the next step's decodes
@@ -418,6 +448,7 @@ class Scheduler:
         del self._waiting.by_id[sequence.id]
         sequence.start(page_table, limits.restart_length)
         self._running.add(sequence, match.num_tokens)
+        self.constraints.add(sequence)
         step.add_new_sequence(sequence)
         if self._cache.states:
             self._cache.states.start(sequence, match, self._waiting)
@@ -449,7 +480,9 @@ class Scheduler:
             self._accept_drafts(processor.draft_owners)
         for sequence, error in processor.stopped.items():
             processor.report.deltas += self._finish_or_restart(sequence, error)
+        processor.report.deltas += step.deltas
         self._report_totals(processor)
+        self.constraints.seconds_per_output = seconds / max(1, len(step.output_owners))
 
         self.counters.generated_tokens += processor.num_generated_tokens
         self.counters.accepted_tokens += len(processor.draft_owners)

@@ -31,6 +31,7 @@ class Sequence:
         self.params = params
         self.seed = request.seeds[sibling]
         self.stop_ids = request.stop_ids
+        self.constraint = request.constraint
         self.streamed = request.streamed
         self.prompt_hash = prompt_hash  # equal for equal prompts
         self.prompt_length = len(prompt)
@@ -44,7 +45,11 @@ class Sequence:
         self.num_reported_logprobs = 0  # those that have been sent, or are in `_unsent`
         # Whether its output has more than tokens and their logprobs, or versions other than the live policy's.
         self.has_details = bool(
-            params.top_logprobs or params.return_entropy or params.returns_mask or params.return_routed_experts
+            params.top_logprobs
+            or params.return_entropy
+            or params.returns_mask
+            or params.return_routed_experts
+            or params.may_force_tokens
         )
         self.has_details |= params.policy is not None
         self._unsent = self._empty_delta()
@@ -92,6 +97,8 @@ class Sequence:
             unsent.top_logprobs.append(output.top_logprobs[index])
         if unsent.entropy is not None:
             unsent.entropy.append(output.entropies[index])
+        if unsent.loss_mask is not None:
+            unsent.loss_mask.append(index not in output.forced_outputs)
         if unsent.sampling_mask is not None:
             unsent.sampling_mask.append(output.masks[index])
         if unsent.routed_experts:
@@ -122,5 +129,6 @@ class Sequence:
             index=self.id,
             top_logprobs=[] if self.params.top_logprobs else None,
             entropy=[] if self.params.return_entropy else None,
+            loss_mask=[] if self.params.may_force_tokens else None,
             sampling_mask=SamplingMask() if self.params.returns_mask else None,
         )

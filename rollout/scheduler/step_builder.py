@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from rollout.protocol.outputs import SampleDelta
 from rollout.protocol.step import DRAW, NewSequence, StepPlan
 from rollout.scheduler.running_batch import DecodeRows
 from rollout.scheduler.sequence import Sequence
@@ -24,6 +25,8 @@ class StepBuilder:
         self.num_decodes = 0
         self.verifies_drafts = False
         self.wanted_policies: np.ndarray | None = None  # by number: whether one may have rows. By default all may
+        self.has_void_outputs = False  # some had no mask, and their sequences have left the batch
+        self.deltas: list[SampleDelta] = []  # of the sequences that failed for that reason
         self.max_outputs_with_scores = max_running  # scores are added only until the step has this many outputs
         # By slot: what stands for the token that this step draws, in the next step's rows. It is 0 if there is none.
         self.placeholders = np.zeros(max_running, np.int32)

@@ -57,6 +57,10 @@ class EngineCore:
             self._executor.launch(step)
         if has_pending_step:
             self._collect()
+        elif not step:
+            self._scheduler.constraints.wait()
+        if step and step.awaits_masks:
+            self._executor.draw_with(self._scheduler.token_masks())
 
     def _collect(self) -> None:
         """Waits for the oldest pending step, and sends its tokens to the frontend."""
@@ -134,6 +138,8 @@ class EngineCore:
                 self._drop_policy(message.policy)
 
     def _submit(self, message: messages.Submit) -> None:
+        if message.vocabulary:
+            self._scheduler.constraints.vocabulary = message.vocabulary
         if self._weights.epoch < message.least_epoch:
             raise restarted_error()
         if self._asleep and message.refuse_if_asleep:

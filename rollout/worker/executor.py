@@ -8,7 +8,7 @@ import zmq
 from rollout.protocol.errors import InvalidState
 from rollout.protocol.executor import Collect, MemoryChange, Plan, RecordGraphs
 from rollout.protocol.outputs import WeightChange
-from rollout.protocol.step import StepOutput, StepPlan, decode_array, encode_array
+from rollout.protocol.step import StepOutput, StepPlan, TokenMasks, decode_array, encode_array
 from rollout.worker.heartbeat import HeartbeatSender
 from rollout.worker.memory_manager import MemoryManager
 from rollout.worker.model_runner import ModelRunner
@@ -28,6 +28,10 @@ class Worker:
         with self._heartbeat.doing(_RUNNING_A_STEP, self._progress):
             self._runner.launch(step)
 
+    def draw_with(self, masks: TokenMasks) -> None:
+        with self._heartbeat.doing(_RUNNING_A_STEP, self._progress):
+            self._runner.draw_with(masks)
+
     def collect(self) -> StepOutput:
         with self._heartbeat.doing(_RUNNING_A_STEP, self._progress):
             return self._runner.collect()
@@ -46,6 +50,8 @@ class Worker:
                 match plan:
                     case StepPlan():
                         self.launch(plan)
+                    case TokenMasks():
+                        self.draw_with(plan)
                     case Collect():
                         self.collect()
                     case _:
@@ -72,6 +78,11 @@ class Executor:
         """Queues a step on every rank, and does not wait for it."""
         self._send(step)
         self._worker.launch(step)
+
+    def draw_with(self, masks: TokenMasks) -> None:
+        """Queues the rest of the step that awaits its masks."""
+        self._send(masks)
+        self._worker.draw_with(masks)
 
     def collect(self) -> StepOutput:
         """Waits for the oldest pending step."""

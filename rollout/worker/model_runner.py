@@ -12,12 +12,12 @@ import torch
 from rollout.distributed.tp_group import TPGroup
 from rollout.kernels.batch import Batch, upload
 from rollout.kernels.memory import Arena
-from rollout.kernels.ops import Ops
+from rollout.kernels.ops import Ops, SplitProgram
 from rollout.models.base import ForwardContext, Model
 from rollout.models.layers.rope import RopeTable
 from rollout.protocol.policies import LIVE
 from rollout.protocol.sampling_params import SamplingParams
-from rollout.protocol.step import DRAW, NO_STATE, NewSequence, StepOutput, StepPlan
+from rollout.protocol.step import DRAW, NO_STATE, NewSequence, StepOutput, StepPlan, TokenMasks
 from rollout.scheduler.config import SchedulerConfig
 from rollout.weights.layout import WeightSet
 from rollout.weights.store import WeightStore
@@ -30,14 +30,15 @@ from rollout.worker.step_inputs import PageTables
 
 
 class _PendingStep(NamedTuple):
-    """A step that has been launched. Its results can be read once `wait` has returned."""
+    """A step that has been launched. Its results can be read once all `waits` have returned."""
 
-    wait: Callable[[], None]
+    waits: list[Callable[[], None]]  # one for each of its parts
+    plan: StepPlan
     results: PendingOutput
 
 
 def _do_nothing() -> None:
-    """Stands in for the program of a step that only changes pages."""
+    """Stands in for a program, as in a step that only changes pages."""
 
 
 class ModelRunner:
@@ -79,6 +80,7 @@ class ModelRunner:
             self._routing_replay = RoutingReplay(config.moe, limits, buffers["routes"], page_factors[0])
 
         self._pending: deque[_PendingStep] = deque()
+        self._awaiting_masks: Callable[[], None] = _do_nothing  # the rest of the newest step's program
         self._programs: dict[WeightSet, Callable[[], None]] = {}  # for each set of weights that can be live
         self._loras = LoraTables(model.layout, ops, limits.step_tokens)
         self._recorded_policies: object = None
@@ -141,20 +143,34 @@ class ModelRunner:
         self._model.free_states([0])
 
     def launch(self, step: StepPlan) -> None:
-        """Queues a step behind the one that is running, and does not wait."""
+        """Queues a step behind the one that is running, and does not wait.
+
+        Of a step that awaits masks it queues only the layers, so that the masks can be computed while those run.
+        """
         results = self._sampler.plan(step, step.slots[step.output_sources], step.positions[step.output_sources])
         program = self._programs[self._base_of(step)] if len(step.tokens) else _do_nothing
+        after: Callable[[], None] = partial(self._copy_outputs, step, results)
+        if step.awaits_masks:
+            # A CPU's graph is in one piece, since its cores could not compute masks while they run the layers.
+            program, self._awaiting_masks = program if isinstance(program, SplitProgram) else (_do_nothing, program)
+            after = _do_nothing
         # The backend calls these three, since on the CPU they must wait until the step before has ended.
-        wait = self.ops.launch(
-            partial(self._load_inputs, step, results), program, partial(self._copy_outputs, step, results)
-        )
-        self._pending.append(_PendingStep(wait, results))
+        wait = self.ops.launch(partial(self._load_inputs, step, results), program, after)
+        self._pending.append(_PendingStep([wait], step, results))
+
+    def draw_with(self, masks: TokenMasks) -> None:
+        """Queues the rest of the newest step, which has awaited these masks."""
+        waits, step, results = self._pending[-1]
+        load = partial(self._sampler.load, step.new_sequences, results, masks)
+        waits.append(self.ops.launch(load, self._awaiting_masks, partial(self._copy_outputs, step, results)))
+        self._awaiting_masks = _do_nothing
 
     def collect(self) -> StepOutput:
         """Waits for the oldest pending step."""
         pending = self._pending.popleft()
         with self._tp_group.waiting_for_device() if self._tp_group else contextlib.nullcontext():
-            pending.wait()
+            for wait in pending.waits:
+                wait()
         return pending.results.read()
 
     def _base_of(self, step: StepPlan) -> WeightSet:
@@ -174,10 +190,10 @@ class ModelRunner:
             self._tp_group,
             self._kv_cache.states,
         )
-        if not self._model.is_recordable:
-            return partial(self._forward_and_sample, context)
         layers = partial(self._model.forward, context)
         head = partial(self._sample, context)
+        if not self._model.is_recordable:
+            return SplitProgram(layers, head)
         return self.ops.record_with_head(layers, head, self._batch, self._model.attention_specs)
 
     def _load_inputs(self, step: StepPlan, results: PendingOutput) -> None:
@@ -186,7 +202,8 @@ class ModelRunner:
         self._page_tables.update(step.new_pages)
         self._kv_cache.copy_pages(step.early_page_copies)
         self._rope.add_sequences(step.new_sequences)
-        self._sampler.load(step.new_sequences, results)
+        if not step.awaits_masks:
+            self._sampler.load(step.new_sequences, results)
         if len(step.tokens):
             host_batch = self._page_tables.host_batch(step)
             batch.load(host_batch)
@@ -204,10 +221,6 @@ class ModelRunner:
             upload(self._batch.policies, policies)
         else:  # the step has one policy, and transformers' code may multiply other rows than the step's
             self._batch.policies.fill_(policies.item(0))
-
-    def _forward_and_sample(self, context: ForwardContext) -> None:
-        self._model.forward(context)
-        self._sample(context)
 
     def _sample(self, context: ForwardContext) -> None:
         self._model.compute_logits(context)

@@ -15,7 +15,7 @@ from rollout.kernels.ops import Ops
 from rollout.kernels.specs import MAX_SEEN, Draw, SamplerTables
 from rollout.models.base import Model
 from rollout.protocol.outputs import RoutedExperts
-from rollout.protocol.step import NewSequence, StepOutput, StepPlan
+from rollout.protocol.step import NewSequence, StepOutput, StepPlan, TokenMasks
 from rollout.worker.distributions import DistributionReader
 from rollout.worker.logits_exchange import LogitsExchange, exchange_blocks
 
@@ -97,6 +97,7 @@ class PendingOutput:
         self.top_counts = top_counts
         self.wants_mask = wants_mask
         # Each of these is replaced in a step that has such results.
+        self.forced_outputs: set[int] = set()
         self.read_top_logprobs: Callable[[], dict[int, dict[int, float]]] = dict
         self.read_masks: Callable[[], dict[int, bytes]] = dict
         self.read_routes: Callable[[], dict[int, RoutedExperts]] = dict
@@ -108,6 +109,7 @@ class PendingOutput:
             tokens=self.tokens.tolist(),
             logprobs=logprobs,
             entropies=entropies,
+            forced_outputs=self.forced_outputs,
             top_logprobs=self.read_top_logprobs(),
             masks=self.read_masks(),
             routes=self.read_routes(),
@@ -158,9 +160,13 @@ class Sampler:
         draws[:, Draw.FORCED] = step.forced
         return PendingOutput(draws, self._top_counts.take(slots), self._wants_mask.take(slots))
 
-    def load(self, new_sequences: list[NewSequence], results: PendingOutput) -> None:
-        """Uploads a step's draws, and its new sequences' biases and the tokens that they have seen."""
+    def load(self, new_sequences: list[NewSequence], results: PendingOutput, masks: TokenMasks | None = None) -> None:
+        """Uploads a step's draws and masks, and its new sequences' biases and the tokens that they have seen."""
         tables = self._tables
+        if masks and len(masks.masks):
+            upload(tables.allowed, masks.masks)
+            results.draws[:, Draw.ALLOWED] = masks.rows
+            results.forced_outputs = set(masks.forced_outputs)
         for sequence in new_sequences:
             if sequence.history:
                 ids, values = (to_device(array, self._ops.device) for array in _seen_entries(sequence))

@@ -87,7 +87,7 @@ def serve(settings: WorkerSettings, frontend_link: FrontendLink) -> None:
         if isinstance(runner.kv_memory, DevicePages) and plan.limits.staging_pages:
             store.stage_in(runner.kv_memory.lendable)
         runner.warm_up()
-        scheduler = _make_scheduler(options, plan) if settings.rank == 0 else None
+        scheduler = _make_scheduler(options, plan, config.vocab_size) if settings.rank == 0 else None
 
     worker = Worker(runner, MemoryManager(runner, store, tp_group, plan.growth, settings.local_ranks), heartbeat)
     receiver = WeightReceiver(settings, served, store, resources.device, plan.bucket_bytes, frontend_link)
@@ -199,9 +199,9 @@ def _allocate_weights(options: EngineOptions, model: Model, ops: Ops, plan: Memo
     return store
 
 
-def _make_scheduler(options: EngineOptions, plan: MemoryPlan) -> Scheduler:
+def _make_scheduler(options: EngineOptions, plan: MemoryPlan, vocab_size: int) -> Scheduler:
     drafter = Drafter(NgramTable(), plan.limits.max_running) if options.speculation else None
-    return Scheduler(plan.limits, drafter)
+    return Scheduler(plan.limits, drafter, vocab_size)
 
 
 def _model_info(

@@ -22,6 +22,7 @@ from rollout.kernels.cuda.flashinfer_attention import FlashInferAttention
 from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_tiling
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
 from rollout.kernels.lora import LowRank
+from rollout.kernels.ops import SplitProgram
 from rollout.kernels.reference import PlainLayout
 from rollout.kernels.specs import (
     NO_PLACEHOLDERS,
@@ -207,14 +208,13 @@ class TritonOps(PlainLayout):
         run_layers = self.record(layers, batch, specs)
         head_graphs = self._capture(head, batch)
 
-        def program() -> None:
-            run_layers()
+        def run_head() -> None:
             if graph_rows := self._graph_rows_for(int(batch.output_rows)):
                 head_graphs[graph_rows]()
             else:
                 head()
 
-        return program
+        return SplitProgram(run_layers, run_head)
 
     def _capture(
         self, step: Callable[[], None], batch: Batch, prepare: Callable[[int], None] | None = None

@@ -1,0 +1,130 @@
+"""Works out a request's `Constraint` from its parameters, its prompt and the way in which the model reasons."""
+
+import asyncio
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rollout.constraints.checker import GrammarChecker
+from rollout.constraints.grammars import grammar_of, vocabulary_of
+from rollout.frontend.response_parser import open_region
+from rollout.frontend.tokenizer import Tokenizer
+from rollout.protocol.commands import Generate
+from rollout.protocol.constraints import Constraint, GrammarVocabulary
+from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.sampling_params import SamplingParams
+
+_SEPARATORS = ("\n", "\n\n")  # what models write between their reasoning and their answer
+
+
+class _Reasoning(NamedTuple):
+    """The token ids with which a model marks its reasoning."""
+
+    start: tuple[int, ...]
+    end: tuple[int, ...]
+    answer_start: tuple[int, ...]  # what an answer that is not a tool call begins with, as gpt-oss has it
+    separators: tuple[int, ...]
+
+
+def _lark_tokens(ids: Iterable[int]) -> str:
+    return " ".join(f"<[{token}]>" for token in ids)
+
+
+class ConstraintBuilder:
+    """Makes the constraints of one replica's requests. It owns the checker of their grammars."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._checker: GrammarChecker | None = None
+        self._checking_lock = asyncio.Lock()
+
+    @functools.cached_property
+    def vocabulary(self) -> GrammarVocabulary:
+        assert self._tokenizer
+        return vocabulary_of(self._tokenizer.transformers_tokenizer)
+
+    async def check_grammars(self, command: Generate) -> None:
+        """Raises InvalidRequest unless each grammar can be used. Calls without a grammar never wait for this."""
+        with_grammars = [params for params in command.all_params if params.grammar_field]
+        if with_grammars and command.scored_ids is None:
+            async with self._checking_lock:
+                await asyncio.to_thread(self._check, with_grammars)
+
+    async def wait_for_checks(self) -> None:
+        """Returns once the calls that are being checked have moved on, so that an abort cannot overtake them."""
+        async with self._checking_lock:
+            pass
+
+    def close(self) -> None:
+        if self._checker:
+            self._checker.close()
+
+    def build(self, prompt_ids: list[int], params: SamplingParams, stop_ids: set[int]) -> Constraint | None:
+        """Returns None if every token is always allowed."""
+        stops = tuple(sorted(stop_ids))
+        if not params.may_force_tokens:
+            return Constraint(stop_ids=stops, min_tokens=params.min_tokens) if stops else None
+        if params.grammar_field and not stops:
+            raise InvalidRequest(f"{params.grammar_field} needs a stop token to end with, so it cannot have ignore_eos")
+        reasoning = self._reasoning
+        if reasoning is None:
+            if params.thinking_budget is not None:
+                raise InvalidRequest("thinking_budget needs a model whose chat template marks reasoning with tokens")
+            return Constraint(stop_ids=stops, min_tokens=params.min_tokens, grammar=grammar_of(params))
+
+        is_reasoning, starts_turn = self._place_in_turn(prompt_ids)
+        may_call_tools = params.grammar is not None or (bool(params.tools) and not params.grammar_field)
+        answer_start = () if may_call_tools else reasoning.answer_start
+        grammar = None
+        if params.grammar_field:
+            rest = f"<[^{reasoning.end[0]}]>* {_lark_tokens(reasoning.end)}"
+            if reasoning.separators:
+                rest += f" <[{','.join(map(str, reasoning.separators))}]>?"
+            if not is_reasoning:
+                rest = f"({_lark_tokens(reasoning.start)} {rest})?"
+            before_answer = f"{rest} {_lark_tokens(answer_start)}" if is_reasoning or starts_turn else ""
+            grammar = grammar_of(params, before_answer)
+        return Constraint(
+            stop_ids=stops,
+            min_tokens=params.min_tokens,
+            grammar=grammar,
+            thinking_budget=params.thinking_budget,
+            reasoning_start=() if is_reasoning else reasoning.start,
+            reasoning_end=reasoning.end + answer_start,
+        )
+
+    def _check(self, all_params: list[SamplingParams]) -> None:
+        for params in set(all_params):
+            if not self._tokenizer:
+                raise InvalidRequest(
+                    f"{params.grammar_field} needs a tokenizer, and the model has none. Set the `tokenizer` option"
+                )
+            self._checker = self._checker or GrammarChecker(self.vocabulary)
+            if problem := self._checker.problem_with(grammar_of(params)):
+                raise InvalidRequest(f"{params.grammar_field} cannot be used: {problem}")
+
+    @functools.cached_property
+    def _reasoning(self) -> _Reasoning | None:
+        """The model's delimiters, or None unless it has some and a token of its own ends the reasoning."""
+        if not self._tokenizer:
+            return None
+        response_format = self._tokenizer.response_format()
+        region = response_format.reasoning
+        if region is None or region.close not in self._tokenizer.added_tokens:
+            return None
+        encode = functools.partial(self._tokenizer.transformers_tokenizer.encode, add_special_tokens=False)
+        start = tuple(encode(region.open))
+        if answer := next((each for each in response_format.regions if each.kind == "text"), None):
+            end = encode(region.close + response_format.turn_starts[0])  # the answer is a message of its own
+            return _Reasoning(start, tuple(end), tuple(encode(answer.open)), separators=())
+        separators = [ids[0] for ids in map(encode, _SEPARATORS) if len(ids) == 1]
+        return _Reasoning(start, (self._tokenizer.added_tokens[region.close],), (), tuple(separators))
+
+    def _place_in_turn(self, prompt_ids: list[int]) -> tuple[bool, bool]:
+        """Returns whether a prompt ends within the model's reasoning, and whether it ends where its turn starts."""
+        assert self._tokenizer
+        vocabulary = self._tokenizer.vocabulary
+        response_format = self._tokenizer.response_format()
+        prompt = vocabulary.decode([token for token in prompt_ids if token < vocabulary.size])
+        is_reasoning = open_region(response_format, prompt) == response_format.reasoning
+        return is_reasoning, prompt.rstrip().endswith(response_format.turn_starts)
