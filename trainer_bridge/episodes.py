@@ -16,6 +16,7 @@ from rollout.frontend.response_parser import ParsedMessage, ResponseParser, open
 from rollout.frontend.tool_calls import CallReader, ToolCall, can_parse
 from rollout.frontend.turns import ids_after_turn
 from rollout.protocol.chats import clean_messages, clean_tools
+from rollout.protocol.constraints import OutputSpan
 from rollout.protocol.masks import SamplingMask
 from rollout.protocol.outputs import Completion, FinishReason, RoutedExperts
 from rollout.protocol.sampling_params import checked_number, sample_seed
@@ -26,7 +27,7 @@ Messages = Sequence[dict[str, Any]]
 class Episode:
     """One conversation, with the fields of a `Sample` over all its turns. One task or thread plays it at a time.
 
-    `loss_mask` is false on the tokens between the model's turns.
+    `loss_mask` is false on the tokens between the model's turns, and on those that were forced.
     """
 
     def __init__(self, tokenizer: Any, messages: Messages, **template_options: Any) -> None:
@@ -61,7 +62,8 @@ class Episode:
         self.logprobs: list[float] = []
         self.weight_versions: list[int] = []
         self.loss_mask: list[bool] = []
-        self.sampling_mask: SamplingMask | None = None
+        self.spans: list[OutputSpan] = []  # where the tokens of each request are
+        self.sampling_mask: SamplingMask | None = None  # with empty rows for a turn that has none
         self.routed_experts: RoutedExperts | None = None
         self.turns: list[Completion] = []
         self.finish_reason: FinishReason | None = None
@@ -84,8 +86,6 @@ class Episode:
         self._require_tokenizer()
         if sample.prompt_ids != self.next_prompt:
             raise InvalidRequest("This sample was not drawn from the episode's next_prompt")
-        if self.turns and (sample.sampling_mask is None) != (self.sampling_mask is None):
-            raise InvalidRequest("Either all turns of an episode have a sampling_mask, or none has")
         if self._unanswered is None:
             if self.turns[-1].text.endswith(REPLACEMENT):
                 self.turns[-1].text = self._text_before(sample)
@@ -105,16 +105,13 @@ class Episode:
 
     def _extend(self, between: list[int], sample: Completion) -> None:
         self.turns[-1].add(replace(sample, routed_experts=None))
+        start = len(self.token_ids) + len(between)
+        self.spans.append(OutputSpan(start, start + len(sample.token_ids), getattr(sample, "constraint", None)))
+        self._extend_sampling_mask(between, sample)
         self.token_ids += between + sample.token_ids
         self.logprobs += [0.0] * len(between) + sample.logprobs
         self.weight_versions += [-1] * len(between) + sample.weight_versions
-        self.loss_mask += [False] * len(between) + [True] * len(sample.token_ids)
-        if sample.sampling_mask is not None:
-            if self.sampling_mask is None:
-                self.sampling_mask = SamplingMask()
-            for token in between:
-                self.sampling_mask.append([token])
-            self.sampling_mask.extend(sample.sampling_mask)
+        self.loss_mask += [False] * len(between) + (sample.loss_mask or [True] * len(sample.token_ids))
         self._unanswered = None
         self.finish_reason = sample.finish_reason
         self.error = sample.error
@@ -131,6 +128,13 @@ class Episode:
         calls = CallReader(found, self._options["tools"] or [])
         parser = ResponseParser(found, calls, open_region(found, self._turn_start))
         return ParsedMessage.of(parser.feed(text, self.finish_reason or "abort"))
+
+    def _extend_sampling_mask(self, between: list[int], sample: Completion) -> None:
+        if self.sampling_mask is None and sample.sampling_mask is not None:
+            self.sampling_mask = SamplingMask.of([[]] * len(self.token_ids))
+        if self.sampling_mask is not None:
+            self.sampling_mask.extend([token] for token in between)
+            self.sampling_mask.extend(sample.sampling_mask or [[]] * len(sample.token_ids))
 
     def _text_before(self, sample: Sample) -> str:
         """Returns the text of a turn that was cut inside a character, without the half that `sample` completes."""

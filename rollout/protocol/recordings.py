@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 
 from rollout.protocol.commands import Command, Count, ReplyT
+from rollout.protocol.constraints import Constraint
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.outputs import Completion
 from rollout.protocol.sampling_params import SamplingParams
@@ -34,6 +35,7 @@ class RecordedTurn(Completion, kw_only=True):
     parent: int | None  # the index of the turn that it continues
     new_prompt_ids: list[int]  # its prompt is the parent's prompt and tokens, followed by these
     new_messages: str  # as JSON, which has no limit on integers. The last is the reply
+    constraint: Constraint | None = None
 
 
 class Recorded(msgspec.Struct):

@@ -47,7 +47,7 @@ def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
 def _settings_of(sequence: NewSequence) -> tuple[float, ...]:
     """Returns the columns of `Draw` that are the same in every step, which are those before `Draw.UNIFORM`."""
     params = sequence.params
-    unfiltered = params.unfiltered_logprobs and params.filters
+    unfiltered = params.unfiltered_logprobs and (params.filters or params.may_force_tokens or params.min_tokens > 0)
     if params.returns_mask:
         keep = KeepLogprobs.FILTERED
     elif params.top_logprobs:

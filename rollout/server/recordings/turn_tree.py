@@ -137,6 +137,7 @@ class TurnTree:
             parent=parent.index if parent else None,
             new_prompt_ids=prompt.ids[prompt.num_inherited :],
             new_messages=msgspec.json.encode([*history.messages[first_new:], reply]).decode(),
+            constraint=sample.constraint,
             **{name: getattr(sample, name) for name in Completion.__struct_fields__},
         )
         if parent and (routes := sample.routed_experts):
