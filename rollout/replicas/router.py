@@ -207,6 +207,8 @@ class Router:
         prefix_hashes = prefix_hashes_of(request.tokenized.prompt_ids)
         if prefix_hashes:
             request.prefix_hash = prefix_hashes[-1]
+            if scored_ids := request.tokenized.scored_ids:  # it continues the sample that drew those, like a next turn
+                prefix_hashes = prefix_hashes_of(request.tokenized.prompt_ids + scored_ids)
             request.home = self._affinity.claim(prefix_hashes, self._replica_set.serving)
 
     async def _hand_over(self, prompt_hashes: list[int]) -> None:

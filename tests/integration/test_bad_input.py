@@ -164,7 +164,7 @@ def test_every_field_of_every_route_refuses_what_the_document_does_not_allow(tar
     schema, problems = content["application/json"]["schema"], []
     validator = jsonschema.Draft202012Validator(schema | {"components": target.document["components"]})
     # A body that the document allows is sent too, unless it would rightly disturb the bystander or wait for a peer.
-    is_harmless = re.search("generate$|prepare|completions|begin$|put|commit|from_disk|distributed", path)
+    is_harmless = re.search("generate$|score|prepare|completions|begin$|put|commit|from_disk|distributed", path)
     for good in good_bodies(target).get(path, [{}]):
         assert validator.is_valid(good)
         is_dialect = "application/msgpack" not in content or "sampling_params" in good

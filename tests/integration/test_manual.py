@@ -5,12 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import peft
 import pytest
 import torch
-from support import ROOT, SMOL, assert_serves, saved, serving
+from support import PROMPTS, ROOT, SMOL, assert_serves, saved, serving
 from support.families import build
 from transformers import AutoTokenizer
 
@@ -76,31 +77,46 @@ def test_a_pages_python_runs(page, folder, url):
         names |= {"params": params, "prompt": prompts[0], "prompts": prompts, "new_prompts": prompts}
         names |= {"samples": client.generate(prompts, params), "advantages": torch.ones(4), "tools": None}
         names |= {"tokenizer": AutoTokenizer.from_pretrained(folder), "messages": [{"role": "user", "content": "Hi"}]}
-        names |= {"torch": torch, "reference_model": policy()}
+        names |= {"torch": torch, "reference_model": policy(), "teacher_folder": folder}
         for code in blocks(page):
             code = re.sub(r"http://[\d.]+:30000", url, code)
             exec(code.replace(SMOL, str(folder)), names)
         assert_serves(client, model, params, prompts)
 
 
-@pytest.mark.slow
-def test_both_ways_to_a_reference_policys_logprobs_agree(folder, url):
-    (in_trainer,) = [code for code in blocks("custom-loops.md") if "reference_model" in code]
-    (on_engine,) = [code for code in blocks("custom-loops.md") if "prompt_logprobs" in code]
-    params = rollout.SamplingParams(n=2, max_tokens=4, seed=0)
-    with RolloutClient(url) as client:
-        samples = client.generate([[5, 6, 7], [8]], params)
-    batch = padded(samples)
-    names = {name: getattr(rollout, name) for name in rollout.__all__} | {"torch": torch, "folder": folder}
-    names |= {"model": policy(), "reference_model": policy(), "token_logprobs": token_logprobs}
-    names |= {"params": params, "samples": samples, "batch": batch, "loss": 0}
+def recipe(page, marker, **given):
+    """Runs the block of a page that has `marker` in it, and returns its names."""
+    (code,) = [code for code in blocks(page) if marker in code]
+    names = {name: getattr(rollout, name) for name in rollout.__all__} | {"torch": torch} | given
+    exec(code, names)
+    return names
 
-    exec(in_trainer, names)
-    expected = names["reference_logprobs"][batch.loss_mask].tolist()
-    exec(on_engine, names)
 
-    scored = [logprob for row in names["reference_logprobs"] for logprob in row]
-    assert scored == pytest.approx(expected, abs=1e-3)
+def test_both_ways_to_the_kl_term_agree(client, model, other):
+    params = rollout.SamplingParams(n=2, max_tokens=9, temperature=0.8, seed=0)
+    on_engine = recipe("scoring.md", "kl_to_reference", client=client, model=other, params=params, prompts=PROMPTS)
+    client.update_weights(other)
+    samples = client.generate(PROMPTS, params)
+    kl = on_engine["kl_to_reference"](samples)
+    client.drop_policy("reference")
+
+    given = {"model": other, "reference_model": model, "token_logprobs": token_logprobs, "batch": padded(samples)}
+    in_trainer = recipe("custom-loops.md", "reference_model", **given, params=params, loss=0)
+    assert kl.requires_grad and kl > 0.1 and kl.item() == pytest.approx(in_trainer["kl"].item(), rel=1e-3)
+
+
+def test_the_distillation_recipes_bring_the_student_nearer_to_the_teacher(engine, client, model, other):
+    engine.update_weights(other)
+    given = {"client": client, "model": model, "prompts": PROMPTS, "teacher_folder": None}
+    given |= {"params": rollout.SamplingParams(n=16, max_tokens=8, seed=0), "Engine": lambda _: nullcontext(engine)}
+    names = recipe("scoring.md", "distillation_step", **given)
+    names["optimizer"].param_groups[0]["lr"] = 5e-3
+    reverse_kl = [names["distillation_step"](engine) for _ in range(25)]
+    assert reverse_kl[-1] < 0.7 * reverse_kl[0]
+
+    samples = client.generate(PROMPTS, given["params"])
+    assert recipe("scoring.md", "top_k_loss", **names)["top_k_loss"](engine, samples) > 0.1
+    assert abs(recipe("scoring.md", "top_k_loss", **names | {"model": other})["top_k_loss"](engine, samples)) < 1e-4
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from support import (
     serving,
     wait_until,
 )
+from support.score_checks import assert_scores_truth
 
 from rollout import Engine, EngineUnavailable, InvalidRequest, InvalidState, SamplingParams, SyncError
 from trainer_bridge import RolloutClient
@@ -77,6 +78,17 @@ def test_a_group_stays_together_and_waiting_work_goes_to_the_first_that_is_free(
     assert bits(samples) == bits(pair[0].alone.generate(prompts, params))
 
 
+def test_scores_go_where_their_prompt_is_cached_and_whole_texts_are_spread(pair, pool, model):
+    samples = pool.generate([[first] * 40 for first in range(3, 8)], SamplingParams(n=3, max_tokens=9, ignore_eos=True))
+    before = pool.status().computed_tokens
+    assert [score.logprobs for score in pool.score(samples[::-1])] == [sample.logprobs for sample in samples[::-1]]
+    assert pool.status().computed_tokens - before == len(samples) * 9
+
+    before = [status.computed_tokens for status in statuses(pair)]
+    assert_scores_truth(pool, model, [([1], sample.token_ids) for sample in samples])
+    assert all(status.computed_tokens > count for status, count in zip(statuses(pair), before, strict=True))
+
+
 def test_pause_sleep_and_abort_reach_every_replica_and_the_queue(pair, pool):
     with generating(pool, [[i] for i in range(6)], SamplingParams(n=2, ignore_eos=True, seed=5)) as future:
         pool.pause()
@@ -91,10 +103,15 @@ def test_pause_sleep_and_abort_reach_every_replica_and_the_queue(pair, pool):
 def test_a_killed_replica_loses_no_request_and_rejoins_at_the_current_version(pair, tiny_folder, model, other):
     with replica(tiny_folder) as doomed, RolloutClient([pair[0].url, doomed.url]) as pool:
         pool.update_weights(other, version=7)
-        with generating(pool, params=LOAD) as future:
+        with generating(pool, params=LOAD) as future, ThreadPoolExecutor(1) as thread:
             wait_until(lambda: doomed.alone.status().generated_tokens)
+            doomed.alone.pause()
+            waiting = doomed.alone.status().waiting
+            scoring = thread.submit(assert_scores_truth, pool, other, [([first, 5], [6, 7]) for first in range(9)])
+            wait_until(lambda: doomed.alone.status().waiting > waiting or scoring.done())
             doomed.kill()
             samples = future.result()
+            scoring.result()
         assert bits(samples) == bits(pair[0].alone.generate(PROMPTS, LOAD)) and states(pool) == ["serving", "down"]
 
         with replica(tiny_folder, "--port", doomed.url.rpartition(":")[2]) as returned:

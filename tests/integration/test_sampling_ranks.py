@@ -4,8 +4,9 @@ import pytest
 import torch
 from support import PROMPTS, bits, gaps, saved, tiny_model
 from support.sampling_checks import assert_reports_truth
+from support.score_checks import assert_scores_truth
 
-from rollout import Engine, SamplingParams
+from rollout import Engine, RolloutError, SamplingParams
 
 VOCAB_SIZE = 1301  # three ranks divide neither this nor `max_running`, and a mask can be too long to list
 MIXED = [
@@ -44,6 +45,12 @@ def test_a_mixed_batch_reports_the_truth_and_each_sample_has_the_bits_that_it_ha
         assert bits(three_ranks.generate([sample.prompt_ids], alone)) == bits([sample])
 
 
+@pytest.mark.parametrize("settings", [{"temperature": 0.7, "top_logprobs": 3}, {"repetition_penalty": 1.5}])
+def test_scores_are_shared_among_the_ranks(three_ranks, settings):
+    pairs = [(PROMPTS[1], PROMPTS[1][:length]) for length in (30, 1, 8)]
+    assert_scores_truth(three_ranks, wide_model(), pairs, SamplingParams(**settings))
+
+
 def test_drafts_are_verified_across_ranks(three_ranks):
     params = SamplingParams(max_tokens=80, temperature=0, top_logprobs=2, ignore_eos=True)
     before = three_ranks.status().accepted_tokens
@@ -61,6 +68,8 @@ def test_logits_that_are_not_finite_fail_their_own_sample_on_any_rank(three_rank
     three_ranks.update_weights(model)
     params = SamplingParams(max_tokens=4, top_k=3, seed=0, stop_token_ids=[9], repetition_penalty=1.2)
     samples = three_ranks.generate([[9], [5], [9, 6], [7], [8], [4, 9]], params)
+    with pytest.raises(RolloutError, match=r"sequences\[1\] could not be scored.* after position 2 are not finite"):
+        three_ranks.score([([5], [6]), ([5], [6, 9, 7])])
     three_ranks.update_weights(wide_model())
     for sample in samples:
         if 9 in sample.prompt_ids:

@@ -16,7 +16,9 @@ from support.score_checks import assert_score_is_true, assert_scores_truth, chec
 
 from rollout import InvalidRequest, InvalidState, SamplingParams
 from trainer_bridge import AsyncRolloutClient
+from trainer_bridge.batches import packed, padded
 from trainer_bridge.episodes import Episode
+from trainer_bridge.scores import aligned
 
 TEXT = random.Random(0).choices(range(3, VOCAB), k=4096)  # the tiny model's whole context
 PAIRS = [(TEXT[:1], TEXT[1:300]), (TEXT[:70], TEXT[100:101]), (TEXT[:70], TEXT[200:240]), (TEXT[5:38], TEXT[:64])]
@@ -67,6 +69,14 @@ def test_an_episode_is_scored_over_all_its_turns(engine):
         episode.append(between, engine.generate([episode.prompt_ids + episode.token_ids + between], params)[0])
     (score,) = engine.score([episode], params)
     assert list(compress(score.logprobs, episode.loss_mask)) == list(compress(episode.logprobs, episode.loss_mask))
+    for batch in (padded([episode, episode]), packed([episode, episode])):
+        tensors = aligned(engine.score([episode, episode], replace(params, top_logprobs=VOCAB)), batch)
+        assert torch.equal(tensors.logprobs, batch.logprobs) and torch.equal(tensors.entropy > 0, batch.loss_mask)
+        own = tensors.top_logprobs[(tensors.top_ids == batch.input_ids[..., None]) & batch.loss_mask[..., None]]
+        assert torch.equal(own, batch.logprobs[batch.loss_mask])
+    assert aligned([score], padded([episode])).top_ids.shape[2] == 0
+    with pytest.raises(InvalidRequest, match="not those of the batch"):
+        aligned(engine.score(PAIRS[1:2]), padded([episode]))
     with pytest.raises(InvalidRequest, match="several turns"):
         engine.score([episode], SamplingParams(presence_penalty=1))
 
