@@ -109,11 +109,13 @@ class Calls(RuleBasedStateMachine):
     def start(self, calls, stays_busy):
         self.stays_busy = stays_busy
         self.generate(calls)
+        self.sync_models_and_adapters([(1, "recompute", "ipc")])  # later ones often find it paused or asleep
 
     @invariant()
     def keep_busy(self):
         """A tiny model is so quick that most calls would otherwise find it idle."""
-        if self.stays_busy and sum(not request.task.done() for request in self.requests) < 2 * self.replicas:
+        num_generating = sum(not (request.task.done() or request.scored) for request in self.requests)
+        if self.stays_busy and num_generating < 2 * self.replicas:
             params = SamplingParams(n=3, max_tokens=300, ignore_eos=True, seed=len(self.requests))
             self.generate([(prompt, params, True) for prompt in PROMPTS[1 : 1 + self.replicas]])
 
