@@ -33,7 +33,7 @@ class Episode:
     def __init__(self, tokenizer: Any, messages: Messages, **template_options: Any) -> None:
         """`tokenizer` may be a processor. `template_options`, such as `tools`, go to its `apply_chat_template`."""
         self._tokenizer = tokenizer_of(tokenizer)
-        self._options = template_options | {"tools": clean_tools(template_options.get("tools"))}
+        self._options: dict[str, Any] = template_options | {"tools": clean_tools(template_options.get("tools"))}
         self._opening = clean_messages(messages)
         try:
             self._turn_start = render_chat(self._tokenizer, self._opening, **self._options)  # the text before a turn
@@ -76,8 +76,10 @@ class Episode:
     @property
     def tool_calls(self) -> list[ToolCall]:
         """The well-formed calls in the model's last message, each with an `id`, a `name` and its `arguments`."""
-        if self._tokenizer is not None:
-            supported(self._response_format(), "Upgrade it, or read the calls from the turn's text")
+        if self._tokenizer is not None and self._options["tools"]:
+            remedy = "Read the calls from the turn's text"
+            if not supported(self._response_format(), f"{remedy}, or upgrade").call:
+                raise InvalidRequest(f"This chat template has no known form for tool calls. {remedy}")
         last = next((message for message in reversed(self.messages) if message["role"] == "assistant"), {})
         return [ToolCall.from_dict(call) for call in last.get("tool_calls", ())] if self.turns else []
 

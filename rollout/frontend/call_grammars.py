@@ -11,9 +11,11 @@ from typing import Any
 from rollout.frontend import response_formats as formats
 from rollout.frontend.response_formats import GEMMA_QUOTE, ResponseFormat
 from rollout.frontend.tool_calls import function_of, parameters_of, properties_of, resolved
+from rollout.protocol.errors import InvalidRequest
+from rollout.protocol.sampling_params import MAX_GRAMMAR_LENGTH
 
-# Templates write JSON with these separators. A keyword that llguidance lacks is ignored, as without forcing.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
+_TOO_LARGE = f"tool_choice needs a grammar of the tools, which would have over {MAX_GRAMMAR_LENGTH} characters"
+_AS_TEMPLATES_WRITE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NEWLINE = '"\\n"'
 _TAG = re.compile(r"(<[^<>]+>)")
 
@@ -26,9 +28,13 @@ class _Grammar:
     def __init__(self, added_tokens: dict[str, int]) -> None:
         self.rules: dict[str, str] = {}
         self._added_tokens = added_tokens
+        self._length = 0
 
     def rule(self, body: str = "") -> str:
         """Adds a rule, and returns its name."""
+        self._length += len(body) + 1
+        if self._length > MAX_GRAMMAR_LENGTH:
+            raise InvalidRequest(_TOO_LARGE)
         name = f"call_{len(self.rules)}"
         self.rules[name] = body
         return name
@@ -50,8 +56,11 @@ class _Grammar:
 
     def json(self, schema: Schema, root: Schema) -> str:
         """Returns the expression for the JSON of a schema, whose references lead into `root`."""
-        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        return self.rule(f"%json {json.dumps(schema | definitions | {'x-guidance': _JSON_OPTIONS})}")
+        if "$ref" in json.dumps(schema):
+            schema = schema | {key: root[key] for key in ("$defs", "definitions") if key in root}
+        # A keyword that llguidance lacks is ignored, since a tool must not become unusable by being forced.
+        options = _AS_TEMPLATES_WRITE | {"lenient": True}
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
 
 def _text(text: str) -> str:
@@ -62,9 +71,9 @@ def _any_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
 
 
-def _required(schema: Schema) -> list[Any]:
+def _required(schema: Schema) -> set[str]:
     required = schema.get("required")
-    return required if isinstance(required, list) else []
+    return set(map(str, required)) if isinstance(required, list) else set()
 
 
 def _choices(schema: Schema) -> list[Any] | None:
@@ -100,6 +109,7 @@ def _tagged_arguments(
     expression `after` follows them.
     """
     value_end = grammar.markup(padding + closing)
+    required = _required(parameters_of(tool))
     arguments = []
     for name, schema in properties_of(tool).items():
         values = []
@@ -110,8 +120,7 @@ def _tagged_arguments(
                 values += [f"{_text(str(choice))} {value_end}" for choice in choices]
             else:
                 values.append(grammar.text_until(closing))
-        is_required = name in _required(parameters_of(tool))
-        arguments.append(f"({start(name)} {_any_of(values)} {after}){'' if is_required else '?'}")
+        arguments.append(f"({start(name)} {_any_of(values)} {after}){'' if name in required else '?'}")
     return " ".join(arguments)
 
 
@@ -133,16 +142,18 @@ class _GemmaValues:
         if id(schema) not in self._rules:
             name = self._grammar.rule()
             self._rules[id(schema)] = (name, schema)
-            self._grammar.rules[name] = _any_of(map(self._of_one_type, _alternatives(resolved(schema, self._root))))
+            alternatives = _alternatives(resolved(schema, self._root))
+            self._grammar.rules[name] = self._grammar.rule(_any_of(map(self._of_one_type, alternatives)))
         return self._rules[id(schema)][0]
 
     def members(self, schema: Schema) -> str:
         """Returns the expression for what is between the braces of an object with known keys."""
         first = rest = '""'  # from a key on, with nothing before it and with something
         properties = schema.get("properties")
+        required = _required(schema)
         for key in sorted(properties if isinstance(properties, dict) else (), key=str.lower, reverse=True):
             member = f"{_text(f'{key}:')} {self.value(schema['properties'][key])} {rest}"
-            is_required = key in _required(schema)
+            is_required = key in required
             first = self._grammar.rule(member if is_required else f"{member} | {first}")
             rest = self._grammar.rule(f'"," {member}' if is_required else f'"," {member} | {rest}')
         return first
@@ -229,11 +240,21 @@ def call_grammar(
 
     With `answer_schema`, the model may also answer with JSON of that schema.
     """
+    if len(json.dumps(tools)) > MAX_GRAMMAR_LENGTH:
+        raise InvalidRequest(_TOO_LARGE)
+    names: list[Any] = [function_of(tool).get("name") for tool in tools]
+    if not all(name and isinstance(name, str) for name in names):
+        raise InvalidRequest("tool_choice needs each tool to have a function with a name")
     grammar = _Grammar(added_tokens)
     write_call, separator = _WRITERS[response_format.name]
-    call = grammar.rule(" | ".join(" ".join(write_call(grammar, function_of(tool)["name"], tool)) for tool in tools))
+    try:
+        calls = [" ".join(write_call(grammar, name, tool)) for name, tool in zip(names, tools, strict=True)]
+    except RecursionError:
+        raise InvalidRequest("tool_choice cannot follow a tool's references, since they go too deep") from None
+    call = grammar.rule(" | ".join(calls))
     start = f"{call} ({separator} {call})*" if is_parallel and separator is not None else call
     if answer_schema is not None:
         text = next((region.open for region in response_format.regions if region.kind == "text"), "")
-        start += f" | {grammar.markup(text)} {grammar.rule(f'%json {json.dumps(answer_schema)}')}"
+        answer = grammar.rule(f"%json {json.dumps({'x-guidance': _AS_TEMPLATES_WRITE} | answer_schema)}")
+        start += f" | {grammar.markup(text)} {answer}"
     return "\n".join(f"{name}: {body}" for name, body in ({"start": start} | grammar.rules).items())
