@@ -20,6 +20,7 @@ from trainer_bridge import RolloutClient
 from trainer_bridge.batches import padded, token_logprobs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TESTED_ELSEWHERE = ("trl.md", "tool-calls.md")  # their code needs a trainer, or a model that calls tools
 
 
 def blocks(page, language="python"):
@@ -65,7 +66,9 @@ def url(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page.name for page in PAGES[1:] if blocks(page) and page.name != "trl.md"])
+@pytest.mark.parametrize(
+    "page", [page.name for page in PAGES[1:] if blocks(page) and page.name not in TESTED_ELSEWHERE]
+)
 def test_a_pages_python_runs(page, folder, url):
     model, config = policy(), peft.LoraConfig(target_modules=["q_proj"])
     params, prompts = rollout.SamplingParams(n=2, max_tokens=4, seed=0), [[5, 6, 7], [8, 9]]

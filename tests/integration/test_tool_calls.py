@@ -137,7 +137,11 @@ def test_a_response_format_leaves_the_model_free_to_call(served):
         ({"tools": [], "tool_choice": "required"}, "needs tools"),
         ({"tool_choice": {"type": "function", "function": {"name": "sub"}}}, "'sub'"),
         ({"tools": [{"type": "function"}], "tool_choice": "required"}, "name"),
-        ({"tools": [{"name": "a", "parameters": {"properties": {"b": {"type": 3}}}}], "tool_choice": "required"}, ""),
+        (
+            {"tools": [{"name": "a", "parameters": {"properties": {"b": {"type": 3}}}}], "tool_choice": "required"},
+            "type",
+        ),
+        ({"tools": [{"name": "a", "description": "a" * 2**18}], "tool_choice": "required"}, "characters"),
         ({"tool_choice": "any"}, "any"),
         ({"extra": {"structured_outputs": {"regex": "a+"}}}, "none"),
     ],

@@ -247,8 +247,11 @@ def _with_tool_choice(tokenizer: Tokenizer, request: ChatRequest, response_forma
         raise InvalidRequest("tool_choice cannot force a call: this model's chat template has no known form for one")
     if response_format.call and (params.regex is not None or params.grammar is not None):
         raise InvalidRequest('tool_choice must be "none" with a regex or a grammar, which leaves no room for a call')
-    if not response_format.call or (not is_forced and params.json_schema is None):
+    if not response_format.call:
         return params
+    if not is_forced and params.json_schema is None:
+        # Unless the engine knows of the tools, a spent thinking budget forces gpt-oss to answer in text.
+        return params if params.thinking_budget is None else msgspec.structs.replace(params, tools=request.tools)
 
     tools = request.tools
     if isinstance(choice, NamedTool):

@@ -90,7 +90,7 @@ class _ChatCompletion:
         self._spelled_bytes = state.tokenizer.vocabulary.spelled_bytes if state.tokenizer else {}
         self._body = body
         self._chat = chat
-        self._calls_sent: dict[int, int] = {}  # for the replies that have begun
+        self._calls_sent = [0] * len(chat.replies)
 
     def whole(self) -> dict[str, Any]:
         choices = []
@@ -102,23 +102,24 @@ class _ChatCompletion:
         return self._builder.response_with_usage(choices) | self._prompt_ids() | self._builder.prompt_logprobs(0)
 
     async def chunks(self) -> AsyncIterator[Iterable[dict[str, Any]]]:
+        # OpenAI's client fails unless it meets the choices in their order, which their first tokens need not have.
+        yield map(self._opening_chunk, range(len(self._chat.replies)))
         async for updates in self._chat.updates():
             yield map(self._chunk, updates)
         if self._body.stream_options.include_usage:
             yield [self._builder.response_with_usage([])]
 
+    def _opening_chunk(self, index: int) -> dict[str, Any]:
+        choice = self._choice(index, Completion()) | {"delta": {"role": "assistant", "content": ""}}
+        return self._builder.response([choice]) | self._prompt_ids()
+
     def _chunk(self, update: Update) -> dict[str, Any]:
         index = update.delta.index
         delta = self._message(ParsedMessage.of(update.events))
-        chunk = self._builder.response([self._choice(index, update.delta) | {"delta": delta}])
-        if index not in self._calls_sent:
-            self._calls_sent[index] = 0
-            delta["role"] = "assistant"
-            chunk |= self._prompt_ids()
         for call in delta.get("tool_calls", ()):
             call["index"] = self._calls_sent[index]
             self._calls_sent[index] += 1
-        return chunk
+        return self._builder.response([self._choice(index, update.delta) | {"delta": delta}])
 
     def _prompt_ids(self) -> dict[str, Any]:
         return {"prompt_token_ids": self._chat.prompt_ids} if self._body.return_token_ids else {}
