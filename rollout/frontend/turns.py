@@ -28,8 +28,8 @@ def ids_after_turn(
     """
     # Templates rewrite earlier turns (Qwen3's drops their reasoning), so only what follows a stand-in is used.
     marker = secrets.token_hex(16)
-    call_end = response_format(tokenizer, options.get("tools"), options.get("chat_template")).call_end
-    calls = reply.get("tool_calls") if call_end else None
+    found = response_format(tokenizer, options.get("tools"), options.get("chat_template"))
+    calls = reply.get("tool_calls") if found.call_end else None
     before = [*history, _stand_in(marker, calls)]
 
     def text_after_stand_in(following: Sequence[Message], **changes: Any) -> str:
@@ -41,7 +41,7 @@ def ids_after_turn(
             raise InvalidRequest(f"The messages cannot be rendered: {error}") from error
         if len(parts) < 2 or (len(parts) > 2 and not calls):
             raise InvalidRequest("The chat template must show an assistant's message once, as it is")
-        return parts[-1].partition(call_end)[2] if calls else parts[-1]
+        return parts[-1].partition(found.call_end)[2] if calls else parts[-1]
 
     text = text_after_stand_in(messages)
     if text in text_after_stand_in([]):
@@ -57,8 +57,9 @@ def ids_after_turn(
     if last != ids[start]:
         # An EOS ends a turn, but a tag such as </tool_call> that only stopped the sample does not.
         is_tag = isinstance(turn.stop_reason, str) or turn.text.endswith(tokenizer.decode([last]))
-        # GLM's turns have no end of their own, so its first token is the next message's role.
-        if is_tag or not text_after_stand_in([], add_generation_prompt=False).strip():
+        # GLM's turns have no end of their own, and nor have Gemma's calls. Their first token opens the next message.
+        ending = text_after_stand_in([], add_generation_prompt=False).strip()
+        if is_tag or not ending or ending in found.dropped:
             return ids
     return ids[start + 1 :]
 

@@ -244,13 +244,29 @@ def test_an_episode_parses_calls_and_answers_them_as_the_template_does(template)
     assert tokenizer.decode(episode.next_prompt) == expected
 
 
-def test_glm_s_next_role_is_kept_after_another_eos():
-    tokenizer = chat_tokenizer("glm4moe")
-    for eos, expected in [("<|user|>", "7<|user|>\nGo on"), ("<|endoftext|>", "7<|endoftext|><|user|>\nGo on")]:
-        episode = Episode(tokenizer, ASK)
-        say(episode, tokenizer, "7", eos)
-        episode.add_messages([{"role": "user", "content": "Go on"}])
-        assert expected in tokenizer.decode(episode.next_prompt)
+@needs_parser
+@pytest.mark.parametrize(
+    ("template", "reply", "eos", "expected"),
+    [
+        ("glm4moe", "7", "<|user|>", "<|user|><|observation|>\n<tool_response>"),
+        ("glm4moe", "7", "<|observation|>", "7<|observation|>\n<tool_response>"),
+        ("gemma4", "<|tool_call>call:wait{}<tool_call|>", "<turn|>", "<turn|><|tool_response>response:wait"),
+        ("llama3_1", '{"name": "wait", "parameters": {}}', "<|eom_id|>", "}<|eom_id|><|start_header_id|>ipython"),
+    ],
+)
+def test_a_tool_s_result_keeps_its_opening_whichever_eos_was_drawn(template, reply, eos, expected):
+    tokenizer = chat_tokenizer(template)
+    episode = Episode(tokenizer, ASK, tools=TOOLS)
+    say(episode, tokenizer, reply, eos)
+    episode.add_messages([{"role": "tool", "name": "wait", "content": "8"}])
+    assert expected in tokenizer.decode(episode.next_prompt)
+
+
+def test_an_episode_says_so_if_its_template_s_calls_cannot_be_parsed():
+    template = "{{ tools }}{% for message in messages %}{{ message.content }}{% endfor %}"
+    episode = Episode(chat_tokenizer("qwen3"), ASK, tools=TOOLS, chat_template=template)
+    with pytest.raises(InvalidRequest, match="no known form"):
+        _ = episode.tool_calls
 
 
 def test_an_old_transformers_is_named_when_calls_are_wanted(monkeypatch):
