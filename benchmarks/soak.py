@@ -6,14 +6,17 @@ Fails if a request or a token is lost, if a logprob is untrue to its version, or
 import argparse
 import asyncio
 import random
+import re
 import statistics
 import sys
 import time
 from collections import Counter
 
 import psutil
+import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from msgspec.structs import replace
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rollout import SamplingParams, SyncError
 from trainer_bridge import AsyncRolloutClient
@@ -28,6 +31,27 @@ def tiny_model(seed):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = AutoConfig.for_model("llama", vocab_size=VOCAB_SIZE, initializer_range=0.15, **sizes)
     return AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+
+
+def byte_tokenizer():
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: id for id, letter in enumerate(letters)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
+
+
+def constrained(params, rng):
+    """Adds one of many grammars. The logprobs stay those of the plain model, unless it adds a penalty too."""
+    return replace(
+        params,
+        regex=f"[a-{rng.choice('hijklmnop')}]{{0,{rng.randint(200, 300)}}}",
+        stop_token_ids=[0],
+        min_tokens=params.max_tokens,
+        presence_penalty=rng.choice([0, 1]),
+        unfiltered_logprobs=True,
+        return_entropy=True,
+    )
 
 
 def in_flight_policy(version):
@@ -54,6 +78,8 @@ class Soak:
         while not self.is_over:
             prompt = [rng.randrange(4)] * rng.randrange(40) + rng.choices(range(VOCAB_SIZE), k=4)
             params = SamplingParams(n=rng.randint(1, 2), max_tokens=rng.randint(1, 200), ignore_eos=True)
+            if rng.random() < 0.1:
+                params = constrained(params, rng)
             num_earlier_aborts = self.num_aborts_ended
             samples = await self.client.generate([prompt], params)
             assert [sample.prompt_ids for sample in samples] == [prompt] * params.n
@@ -65,7 +91,15 @@ class Soak:
                 self.counts["tokens"] += len(sample.token_ids)
                 self.counts["aborted samples"] += 0 if is_complete else 1
                 versions = set(sample.weight_versions)
-                if is_complete and rng.random() < 0.02 and not versions & self.keep_versions:
+                if params.regex:
+                    assert re.fullmatch(params.regex, sample.text) and len(sample.entropy) == len(sample.text), sample
+                    self.counts["constrained samples"] += 1
+                if (
+                    is_complete
+                    and rng.random() < 0.02
+                    and not versions & self.keep_versions
+                    and not params.has_penalties
+                ):
                     self.check_logprobs(prompt, sample, sample.weight_versions)
                     self.counts["samples compared with transformers"] += 1
             if rng.random() < 0.1:
@@ -124,7 +158,10 @@ async def soak(syncs, requests, **options):
     """Runs the soak, and returns each process's readings of `usage`."""
     models = [tiny_model(seed) for seed in range(3)]
     started = time.monotonic()
-    async with AsyncRolloutClient.launch(models[0], **options) as client, asyncio.TaskGroup() as tasks:
+    async with (
+        AsyncRolloutClient.launch(models[0], tokenizer=byte_tokenizer(), **options) as client,
+        asyncio.TaskGroup() as tasks,
+    ):
         (frontend,) = psutil.Process().children()
         ranks = {f"rank {rank}": each for rank, each in enumerate(sorted(frontend.children(), key=lambda p: p.pid))}
         processes = {"trainer": psutil.Process(), "frontend": frontend} | ranks

@@ -3,8 +3,11 @@
 A mask is a row of int32 in which bit t % 32 of word t // 32 is set if token t is allowed.
 """
 
+import copy
 import functools
+from array import array
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
@@ -35,7 +38,7 @@ class AllowedTokens:
         self, constraint: Constraint, vocab_size: int, matcher: LLMatcher | None = None, matcher_eos_id: int = 0
     ) -> None:
         """`matcher` is at the start of the constraint's grammar, if it has one, and is this object's to change."""
-        self.tokens: list[int] = []
+        self.tokens = array("i")
         self._constraint = constraint
         self._vocab_size = vocab_size
         self._matcher = matcher
@@ -63,15 +66,12 @@ class AllowedTokens:
             if self._constraint.thinking_budget is not None:
                 self._follow_reasoning()
 
-    def truncate(self, length: int) -> None:
-        """Takes back all but the first `length` tokens."""
-        if self._matcher and not self._matcher.rollback(len(self.tokens) - length):
-            raise_if_failed(self._matcher)
-        del self.tokens[length:]
-        if self._reasoning_start is not None and self._reasoning_start > length:
-            self._reasoning_start = None
-        if self._reasoning_stop is not None and self._reasoning_stop >= length:
-            self._reasoning_stop = None
+    def fork(self) -> Self:
+        """Returns a copy to try draft tokens on. llguidance's rollback is wrong after a token that a grammar names."""
+        other = copy.copy(self)
+        other.tokens = self.tokens[:]
+        other._matcher = self._matcher and self._matcher.deep_copy()
+        return other
 
     def mask(self) -> np.ndarray | None:
         """Returns the mask of the next token, which allows at least one, or None if all are allowed."""

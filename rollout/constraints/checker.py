@@ -14,7 +14,6 @@ import sys
 import threading
 
 import msgspec
-import numpy as np
 
 from rollout.constraints.grammars import GrammarCompiler, GrammarError, raise_if_failed
 from rollout.protocol.constraints import GrammarVocabulary
@@ -79,11 +78,8 @@ class GrammarChecker:
 
 
 def _try_grammar(compiler: GrammarCompiler, grammar: str) -> None:
-    """Compiles a grammar, and takes a first token and takes it back again, as speculation does."""
     matcher = compiler.compile(grammar)
-    bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-    matcher.consume_token(int(bits.argmax()))
-    matcher.rollback(1)
+    matcher.compute_bitmask()
     raise_if_failed(matcher)
 
 

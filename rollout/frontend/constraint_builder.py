@@ -25,6 +25,15 @@ class _Reasoning(NamedTuple):
     answer_start: tuple[int, ...]  # what an answer that is not a tool call begins with, as gpt-oss has it
     separators: tuple[int, ...]
 
+    @property
+    def lark_separator(self) -> str:
+        return f"<[{','.join(map(str, self.separators))}]>?" if self.separators else ""
+
+    @property
+    def lark_rest(self) -> str:
+        """Matches all that follows the start of the reasoning, up to the answer."""
+        return f"<[^{self.end[0]}]>* {_lark_tokens(self.end)} {self.lark_separator}"
+
 
 def _lark_tokens(ids: Iterable[int]) -> str:
     return " ".join(f"<[{token}]>" for token in ids)
@@ -72,22 +81,25 @@ class ConstraintBuilder:
                 raise InvalidRequest("thinking_budget needs a model whose chat template marks reasoning with tokens")
             return Constraint(stop_ids=stops, min_tokens=params.min_tokens, grammar=grammar_of(params))
 
-        is_reasoning, starts_turn = self._place_in_turn(prompt_ids)
+        assert self._tokenizer
+        vocabulary = self._tokenizer.vocabulary
+        response_format = self._tokenizer.response_format()
+        prompt = vocabulary.decode([token for token in prompt_ids if token < vocabulary.size])
+        is_reasoning = open_region(response_format, prompt) == response_format.reasoning
         may_call_tools = params.grammar is not None or (bool(params.tools) and not params.grammar_field)
         answer_start = () if may_call_tools else reasoning.answer_start
-        grammar = None
-        if params.grammar_field:
-            rest = f"<[^{reasoning.end[0]}]>* {_lark_tokens(reasoning.end)}"
-            if reasoning.separators:
-                rest += f" <[{','.join(map(str, reasoning.separators))}]>?"
-            if not is_reasoning:
-                rest = f"({_lark_tokens(reasoning.start)} {rest})?"
-            before_answer = f"{rest} {_lark_tokens(answer_start)}" if is_reasoning or starts_turn else ""
-            grammar = grammar_of(params, before_answer)
+        before_answer = ""
+        if is_reasoning:
+            before_answer = f"{reasoning.lark_rest} {_lark_tokens(answer_start)}"
+        elif prompt.rstrip().endswith(response_format.turn_starts):
+            # Where the template ends without a line break, as GLM's does, the model writes one first.
+            separator = "" if prompt[-1].isspace() else reasoning.lark_separator
+            whole = f"{separator} {_lark_tokens(reasoning.start)} {reasoning.lark_rest}"
+            before_answer = f"({whole})? {_lark_tokens(answer_start)}"
         return Constraint(
             stop_ids=stops,
             min_tokens=params.min_tokens,
-            grammar=grammar,
+            grammar=grammar_of(params, before_answer) if params.grammar_field else None,
             thinking_budget=params.thinking_budget,
             reasoning_start=() if is_reasoning else reasoning.start,
             reasoning_end=reasoning.end + answer_start,
@@ -119,12 +131,3 @@ class ConstraintBuilder:
             return _Reasoning(start, tuple(end), tuple(encode(answer.open)), separators=())
         separators = [ids[0] for ids in map(encode, _SEPARATORS) if len(ids) == 1]
         return _Reasoning(start, (self._tokenizer.added_tokens[region.close],), (), tuple(separators))
-
-    def _place_in_turn(self, prompt_ids: list[int]) -> tuple[bool, bool]:
-        """Returns whether a prompt ends within the model's reasoning, and whether it ends where its turn starts."""
-        assert self._tokenizer
-        vocabulary = self._tokenizer.vocabulary
-        response_format = self._tokenizer.response_format()
-        prompt = vocabulary.decode([token for token in prompt_ids if token < vocabulary.size])
-        is_reasoning = open_region(response_format, prompt) == response_format.reasoning
-        return is_reasoning, prompt.rstrip().endswith(response_format.turn_starts)

@@ -110,7 +110,7 @@ class InputProcessor:
         if params.return_routed_experts and not self._num_moe_layers:
             raise InvalidRequest("return_routed_experts needs a mixture of experts of a native family")
         self._checked_ids("stop_token_ids", params.stop_token_ids)
-        self._checked_ids("The keys of logit_bias", list(params.logit_bias or ()))
+        self._checked_ids("logit_bias's ids", list(params.logit_bias or ()))
 
     def _prompt_ids(self, index: int, prompt: Any, params: SamplingParams) -> list[int]:
         ids = prompt

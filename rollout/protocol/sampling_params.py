@@ -97,8 +97,8 @@ def _checked_biases(biases: Any) -> dict[int, float] | None:
     checked = {}
     for key, bias in biases.items():
         token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
-        token = checked_number("A key of logit_bias", token, int, 0, _INT32_MAX)
-        checked[token] = checked_number("A value of logit_bias", bias, float, -100, 100)
+        token = checked_number("logit_bias's ids", token, int, 0, _INT32_MAX)
+        checked[token] = checked_number("logit_bias's values", bias, float, -100, 100)
     return checked or None
 
 

@@ -161,12 +161,12 @@ class ConstraintManager:
         if allowed.allows_all_from_now_on:
             self.remove(sequence)
         elif draft:
+            allowed = allowed.fork()
             for token in draft:
                 if token in sequence.stop_ids or (masks[-1] is not None and not allows(masks[-1], token)):
                     break
                 allowed.extend([token])
                 masks.append(self._timed_mask(state.grammar, allowed))
-            allowed.truncate(sequence.num_output_tokens)
         return masks
 
     def _next_mask(self, state: _State, tokens: "array[int]", prompt_length: int = 0) -> np.ndarray | None:

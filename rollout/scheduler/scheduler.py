@@ -398,8 +398,10 @@ class Scheduler:
         length = len(sequence.tokens)
         start = self._running.num_computed_tokens(sequence)
         max_stop = self._max_chunk_stop(sequence)
+        if not self.constraints.prepare_mask(sequence):
+            max_stop = min(max_stop, length - 1)
         stop = min(max_stop, start + self.limits.step_tokens - step.num_rows)
-        if len(step.output_owners) == self.limits.max_running or not self.constraints.prepare_mask(sequence):
+        if len(step.output_owners) == self.limits.max_running:
             stop = min(stop, length - 1)
         self._add_chunk(step, sequence, start, stop, [DRAW] if stop == length else [])
         return stop == max_stop >= length - 1  # a last token that is left over joins the next step's decodes

@@ -20,7 +20,8 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import PROMPTS, ROOT, gaps, output_of, tiny_model
+from msgspec.structs import replace
+from support import PROMPTS, ROOT, VOCAB, byte_tokenizer, gaps, output_of, saved, tiny_model
 from support.adapters import adapted
 from support.score_checks import assert_score_is_true
 
@@ -37,9 +38,15 @@ PARAMS = st.builds(
     ignore_eos=st.just(True),
     temperature=st.sampled_from([1.0, 0.0]),  # greedy samples repeat themselves, which brings drafts
     repetition_penalty=st.sampled_from([1.0, 1.3]),
+    frequency_penalty=st.sampled_from([0.0, 0.0, 0.2]),
+    logit_bias=st.sampled_from([None, {9: 3.0}]),
+    return_entropy=st.booleans(),
     seed=st.integers(0, 3),
 )
-CALLS = st.lists(st.tuples(st.sampled_from(PROMPTS), PARAMS, st.booleans()), min_size=1, max_size=3)
+DIGITS, LETTERS = "0123456789", "abcdefghijklmnopqrstuvwxyz"  # the first tokens
+# The stop token is a digit, and only min_tokens keeps a sample from ending after a pair.
+CONSTRAINED = PARAMS.map(lambda p: replace(p, regex="([0-9][a-z])*", stop_token_ids=[0], min_tokens=p.max_tokens))
+CALLS = st.lists(st.tuples(st.sampled_from(PROMPTS), PARAMS | CONSTRAINED, st.booleans()), min_size=1, max_size=3)
 FAULTS = {
     "missing": lambda tensors: tensors[:5],
     "not finite": lambda tensors: [(name, t * torch.nan if name == NORM else t) for name, t in tensors],
@@ -313,10 +320,17 @@ class Calls(RuleBasedStateMachine):
             assert (sample.finish_reason == "length") == (len(sample.token_ids) == request.params.max_tokens)
             assert [request.first_version, *versions] == sorted([request.first_version, *versions])
             self.seen[sample.finish_reason] += 1
+            allowed = None
+            if request.params.regex:
+                allowed = torch.zeros(len(versions), VOCAB, dtype=torch.bool)
+                allowed[::2, 1:10] = allowed[1::2, 10:36] = True
+                assert sample.loss_mask == [True] * len(versions) or not versions
+                self.seen["constrained"] += 1
+            assert len(sample.entropy or ()) == len(versions) * request.params.return_entropy
             for version in set(versions) - request.inexact:
                 self.seen["rebuilt under other weights"] += self.served[version] is not self.served[versions[0]]
                 own = torch.tensor(versions) == version
-                assert gaps(self.served[version], sample, request.params)[own].max() < 1e-3
+                assert gaps(self.served[version], sample, request.params, allowed)[own].max() < 1e-3
 
 
 ALONE = {"kv_cache_tokens": 640, "max_running": 8}
@@ -332,11 +346,11 @@ POOL = {"kv_cache_tokens": 384, "max_running": 8, "dp_size": 2}
         pytest.param(POOL | {"staging": False}, id="pool-in-place", marks=pytest.mark.slow),
     ],
 )
-def test_any_order_of_calls_answers_each_request_once_and_truly(setup, device, tiny_folder, model, other):
+def test_any_order_of_calls_answers_each_request_once_and_truly(setup, device, tiny_folder, model, other, tmp_path):
     if device == "cuda" and torch.cuda.device_count() < setup.get("dp_size", 1):
         pytest.skip("needs a GPU for each replica")
     models = [model, other, adapted(tiny_model()), adapted(tiny_model(seed=1), r=3, target_modules=["v_proj"])]
-    options = {"device": device, "threads": 1} | setup
+    options = {"device": device, "threads": 1, "tokenizer": saved(byte_tokenizer(DIGITS + LETTERS), tmp_path)} | setup
     search = settings(
         max_examples=int(os.environ.get("ORDERS", 5)),
         stateful_step_count=40,
@@ -353,7 +367,7 @@ def test_any_order_of_calls_answers_each_request_once_and_truly(setup, device, t
         finally:
             runner.run(engine.close())
     print(seen)
-    assert all(seen[name] for name in ("length", "abort", "rebuilt under other weights", "preemptions"))
+    assert all(seen[name] for name in ("length", "abort", "rebuilt under other weights", "preemptions", "constrained"))
     if "dp_size" in setup:
         assert seen["samples wait for KV"] > seen["busy"] / 2
 

@@ -212,6 +212,10 @@ def test_prompts_and_limits(target, path, field, body):
     cases = [(body(prompt), field) for prompt in ([], [-1], [49152], [2**64], [5, True], [5, 1.5], [5, "a"])]
     limits = {"n": [0, 4097], "stop": [["a"] * 65, "a" * 1025, [""]], "stop_token_ids": [[49152], [5] * (2**18 + 1)]}
     limits |= {"temperature": [-1, 1e7], "top_p": [0, 2], "min_p": [2], "top_k": [-2], "repetition_penalty": [0]}
+    limits |= {"presence_penalty": [3], "frequency_penalty": [-3], "thinking_budget": [-1, 5]}
+    limits["logit_bias"] = [{"49152": 1}, {"a": 1}, {"-1": 1}, {"5": 101}, dict.fromkeys(map(str, range(1025)), 1)]
+    limits["regex"] = ["(", r"(a)\1", "a" * (2**18 + 1), "a?" * 60_000, "(" * 9000 + ")" * 9000]
+    limits["json_schema"] = ["{", "[]", {"$ref": "#"}, {"type": 5}, {"x-guidance": 1}, {"a": nested(64)}]
     cases += [(body([5], **{name: value}), name) for name, values in limits.items() for value in values]
     for sent, name in cases:
         response = send(target, path, sent)

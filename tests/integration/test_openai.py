@@ -4,8 +4,10 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 import requests
 from openai.types import Completion
@@ -251,6 +253,32 @@ def test_prompt_logprobs_have_each_token_and_the_likeliest_as_in_vllm(served, co
             assert [each["logprob"] for each in entry.values()] == pytest.approx(row[list(ranks)].tolist(), abs=1e-3)
 
 
+class Verdict(pydantic.BaseModel, extra="forbid"):
+    is_right: bool
+    grade: Literal["A", "B"]
+
+
+def test_the_official_client_parses_a_constrained_answer(served):
+    answer = served.api.chat.completions.parse(model=NAME, messages=HELLO, response_format=Verdict, seed=0)
+    assert isinstance(answer.choices[0].message.parsed, Verdict)
+    chunks = complete(served, extra={"structured_outputs": {"choice": ["a.b", "c"]}}, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) in ("a.b", "c")
+
+
+def test_both_dialects_give_what_the_native_api_does_under_constraints_and_penalties(served):
+    shared = {"regex": "[a-z ]{30}", "presence_penalty": 1, "frequency_penalty": 0.5, "logit_bias": {"260": 9}}
+    params = SamplingParams(**shared, max_tokens=40, min_tokens=3, seed=1, return_entropy=True)
+    (native,) = served.native.generate(["Once upon"], params)
+    (choice,) = complete(served, max_tokens=40, extra=shared | {"min_tokens": 3, "return_entropy": True}).choices
+    assert (choice.token_ids, choice.entropy, choice.loss_mask) == (native.token_ids, native.entropy, native.loss_mask)
+    sampling = shared | {"min_new_tokens": 3, "sampling_seed": 1}
+    body = {"text": "Once upon", "sampling_params": sampling, "return_entropy": True}
+    meta = requests.post(f"{served.url}/generate", json=body, headers={"Authorization": f"Bearer {KEY}"}).json()
+    assert meta["text"] == native.text and len(native.text) == 30
+    assert meta["meta_info"]["output_token_entropy"] == native.entropy
+    assert meta["meta_info"]["output_token_loss_mask"] == native.loss_mask
+
+
 def test_neutral_values_and_nulls_are_accepted(served):
     fields = {"frequency_penalty": 0.0, "logit_bias": {}, "stop": None, "top_p": None, "user": "me", "logprobs": None}
     assert complete(served, **fields, best_of=1, echo=False).choices == complete(served).choices
@@ -273,8 +301,8 @@ def test_types_are_coerced_and_unknown_fields_that_ask_for_nothing_are_accepted(
 @pytest.mark.parametrize(
     ("call", "fields", "param"),
     [
-        (complete, {"frequency_penalty": 0.5}, "frequency_penalty"),
-        (complete, {"logit_bias": {"5": 1}}, "logit_bias"),
+        (complete, {"frequency_penalty": 2.5}, "frequency_penalty"),
+        (complete, {"logit_bias": {"5": 101}}, "logit_bias"),
         (chat, {"extra": {"echo": True}}, "echo"),
         (complete, {"extra": {"prompt_logprobs": 1}, "stream": True}, "prompt_logprobs"),
         (complete, {"temperature": -1, "stream": True}, "temperature"),
@@ -291,7 +319,8 @@ def test_types_are_coerced_and_unknown_fields_that_ask_for_nothing_are_accepted(
         (chat, {"extra": {"enable_thinking": False}}, "enable_thinking"),
         (complete, {"extra": {"guided_regex": "a+"}}, "guided_regex"),
         *((complete, {"prompt": bad}, "prompt") for bad in ("", [], [[]], [10**6], ["a", 1], [5] * 2048, None, 3)),
-        (chat, {"response_format": {"type": "json_object"}}, "response_format"),
+        (chat, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (complete, {"extra": {"structured_outputs": {"structural_tag": "a"}}}, "structured_outputs"),
         (chat, {"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
         (chat, {"top_logprobs": 2}, "top_logprobs"),
         (chat, {"messages": []}, "messages"),

@@ -161,8 +161,9 @@ def test_each_chunk_is_the_start_of_the_whole_result(http):
     [
         ({"sampling_params": {"top_k": 0}}, "top_k"),
         ({"sampling_params": {"max_new_tokens": -1}}, "max_new_tokens"),
+        ({"sampling_params": {"ebnf": "root ::= a"}}, "ebnf"),
         ({"sampling_params": {"regex": "a+"}}, "regex"),
-        ({"sampling_params": [{"min_new_tokens": 3}]}, "min_new_tokens"),
+        ({"sampling_params": [{"min_new_tokens": 300}]}, "min_new_tokens"),
         ({"sampling_params": [{}, {}]}, "sampling_params"),
         ({"image_data": ["a.png"]}, "image_data"),
         ({"return_routed_experts": True}, "return_routed_experts"),

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
-from support import ROOT, running, saved, tiny_model
+from support import EOS, ROOT, VOCAB, byte_tokenizer, gaps, running, saved, tiny_model, true_distributions
 from support.sampling_checks import assert_reports_truth
 
 from rollout import Engine, SamplingParams
@@ -86,6 +86,20 @@ def test_padded_graphs_of_two_ranks_sample_a_mixed_batch_by_nccl_alone(tmp_path,
         samples = engine.generate([[5, 6, 7], [8], [9]], all_params)
     for sample, params in zip(samples, all_params, strict=True):
         assert_reports_truth(model, sample, params)
+
+
+def test_two_ranks_draw_with_masks_that_come_between_the_layers_and_the_head(tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    folder = saved(byte_tokenizer("abcd"), saved(model, tmp_path))
+    grammar = SamplingParams(n=2, seed=0, regex="[ab]d[ab]", frequency_penalty=1, logit_bias={1: 1})
+    plain = SamplingParams(seed=1, max_tokens=5, ignore_eos=True, return_entropy=True)
+    with Engine(folder, tp_size=2, max_running=4, kv_cache_tokens=8192, timeout=600) as engine:
+        *constrained, other = engine.generate([[5], [9]], [grammar, plain])
+    allowed = torch.zeros(4, VOCAB, dtype=torch.bool)
+    allowed[[0, 0, 1, 2, 2, 3], [0, 1, 3, 0, 1, EOS]] = True
+    assert all(gaps(model, sample, grammar, allowed).max() < 1e-3 for sample in constrained)
+    entropy = torch.special.entr(true_distributions(model, other).exp()).sum(1)
+    assert other.entropy == pytest.approx(entropy.tolist(), abs=1e-3)
 
 
 def test_masks_are_queued_with_no_wait_and_long_ones_are_read_past_the_next_step():

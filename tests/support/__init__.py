@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
+import tokenizers
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -49,14 +50,22 @@ def saved(model, folder, **settings):
     return folder
 
 
-def true_distributions(model, sample, params=None):
+def true_distributions(model, sample, params=None, allowed=None):
     """[tokens, vocabulary] logprobs that each token should have been drawn from, by transformers' own processors."""
     params, ids = params or SamplingParams(), torch.tensor([sample.prompt_ids + sample.token_ids])
     with torch.no_grad():
         logits = model(ids[:, :-1]).logits[0, len(sample.prompt_ids) - 1 :].float()
+    for token, bias in (params.logit_bias or {}).items():
+        logits[:, token] += bias
     if params.repetition_penalty != 1:
         penalise = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
         logits = torch.cat([penalise(ids[:, : len(sample.prompt_ids) + i], row[None]) for i, row in enumerate(logits)])
+    if params.presence_penalty or params.frequency_penalty:
+        occurs = torch.nn.functional.one_hot(torch.tensor(sample.token_ids), logits.shape[1])
+        counts = occurs.cumsum(0) - occurs
+        logits = logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+    if allowed is not None:
+        logits = logits.masked_fill(~allowed, -torch.inf)
     if params.temperature > 0:
         logits = transformers.TemperatureLogitsWarper(params.temperature)(ids, logits)
         if params.top_k > 0:
@@ -68,8 +77,8 @@ def true_distributions(model, sample, params=None):
     return logits.log_softmax(-1)
 
 
-def gaps(model, sample, params=None):
-    truth = true_distributions(model, sample, params)[range(len(sample.token_ids)), sample.token_ids]
+def gaps(model, sample, params=None, allowed=None):
+    truth = true_distributions(model, sample, params, allowed)[range(len(sample.token_ids)), sample.token_ids]
     return (truth - torch.tensor(sample.logprobs)).abs()
 
 
@@ -180,3 +189,12 @@ ROOT = Path(__file__).parents[2]
 
 def output_of(*command, **settings):
     return subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True, **settings).stdout
+
+
+def byte_tokenizer(first=()):
+    """A token for each byte, starting with the characters `first`, and then an EOS."""
+    letters = dict.fromkeys([*first, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: id for id, letter in enumerate(letters)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")

@@ -115,7 +115,7 @@ async def main():
     seen["routed"] = (routed.token_ids, routed.routed_experts.tolist())
 
     seen["refusals"] = {
-        "frequency_penalty": await refusal(ask(frequency_penalty=0.5)),
+        "bad_words": await refusal(ask(bad_words=["a"])),
         "image_data": await refusal(ask(images=["cat"])),
         "top_logprobs": await refusal(ask(prompt_logprobs=1000)),
         "max_model_len": await refusal(ask([5] * 4096)),

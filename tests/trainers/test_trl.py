@@ -10,7 +10,8 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import SMOL, assert_serves, free_port, ranks_under, serving, tiny_model
+from support import SMOL, assert_serves, free_port, ranks_under, saved, serving, tiny_model
+from support.chat_models import chat_tokenizer
 from support.word_models import word_model_folder
 
 from rollout import InvalidRequest, InvalidState, RolloutError, SamplingParams
@@ -100,6 +101,20 @@ def test_generation_kwargs_choose_where_samples_end(build, client):
     completions = trainer.drawn[0][1]
     assert all(7 not in ids[:-1] and (ids[-1] == 7 or len(ids) == 40) for ids in completions)
     assert any(2 in ids[:-1] for ids in completions)
+
+
+def test_a_regex_holds_and_trl_reproduces_the_logprobs_under_it(tmp_path):
+    tokenizer = chat_tokenizer("qwen3")
+    folder = saved(
+        tokenizer, saved(tiny_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id), tmp_path)
+    )
+    settings = {"vllm_structured_outputs_regex": "[a-f]{2,5}", "chat_template_kwargs": {"enable_thinking": False}}
+    trainer = tiny.tiny_trainer(folder, tmp_path, generation_kwargs={"min_new_tokens": 3}, **settings)
+    with bridge.attach(trainer):
+        trainer.train()
+    texts = [tokenizer.decode(ids) for _, completions in trainer.drawn for ids in completions]
+    assert all(re.fullmatch(r"[a-f]{3,5}<\|im_end\|>", text) for text in texts)
+    assert max(logged(trainer, f"{GAP}/max")) < 1e-4
 
 
 def test_rloo_takes_steps(build, client):
@@ -208,7 +223,8 @@ def test_rollout_func_gives_what_attach_does(build, client, prompts):
     ("settings", "named"),
     [
         ({"generation_kwargs": {"num_beams": 2, "typical_p": 0.5}}, "num_beams, typical_p"),
-        ({"vllm_structured_outputs_regex": "a+"}, "vllm_structured_outputs_regex"),
+        ({"generation_kwargs": {"structured_outputs": {"structural_tag": "a"}}}, "structural_tag"),
+        ({"generation_kwargs": {"presence_penalty": 0.5}}, "presence_penalty"),
         ({"repetition_penalty": 1.2}, "repetition_penalty"),
         ({"generation_kwargs": {"temperature": 0.5}}, "temperature"),
         ({"loss_type": "vespo"}, "vespo"),

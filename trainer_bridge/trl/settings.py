@@ -4,26 +4,27 @@ import os
 from typing import Any
 
 from rollout import InvalidRequest, SamplingParams
-from trainer_bridge.vllm_names import AS_IN_VLLM
+from trainer_bridge.vllm_names import AS_IN_VLLM, fields_of
 
 _SHARED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_AS_IN_TRANSFORMERS = {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+_AS_IN_TRANSFORMERS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
+_NOT_IN_TRL_LOGPROBS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
 _WITHOUT_EFFECT = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache", "disable_compile"}
 
 
 def sampling_params(trainer: Any, with_masks: bool) -> SamplingParams:
     """Returns the trainer's sampling settings, with its `generation_kwargs` over them."""
     args = trainer.args
-    if args.vllm_structured_outputs_regex is not None:
-        raise InvalidRequest("vllm_structured_outputs_regex cannot be honoured: the engine has no grammars")
     extra = {_AS_IN_TRANSFORMERS.get(name, name): value for name, value in (args.generation_kwargs or {}).items()}
+    if args.vllm_structured_outputs_regex is not None:  # as in TRL, it overrides the one in generation_kwargs
+        extra["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
     is_greedy = not extra.pop("do_sample", True)
     eos_ids = extra.pop("eos_token_id", None)
     if unknown := extra.keys() - AS_IN_VLLM - _WITHOUT_EFFECT:
         raise InvalidRequest(f"These generation_kwargs cannot be honoured: {', '.join(sorted(unknown))}")
     fields = {name: getattr(trainer, name) for name in _SHARED}
     fields |= {"max_tokens": trainer.max_completion_length, "seed": args.seed, "return_sampling_mask": with_masks}
-    fields |= {name: extra[name] for name in extra.keys() & AS_IN_VLLM}
+    fields |= fields_of(extra)
     if is_greedy:
         fields["temperature"] = 0
     if eos_ids is not None:  # transformers takes these in place of the model's own
@@ -33,9 +34,10 @@ def sampling_params(trainer: Any, with_masks: bool) -> SamplingParams:
         eos_ids = trainer.eos_token_ids
     fields["stop_token_ids"] = [*(eos_ids or ()), *(fields.get("stop_token_ids") or ())]
     params = SamplingParams(**{name: value for name, value in fields.items() if value is not None})
-    if params.filters and not with_masks and getattr(args, "off_policy_mask_threshold", None) is not None:
+    is_cut = params.filters or params.grammar_field is not None
+    if is_cut and not with_masks and getattr(args, "off_policy_mask_threshold", None) is not None:
         raise InvalidRequest(
-            "off_policy_mask_threshold with top_k, top_p or min_p needs sampling masks: "
+            "off_policy_mask_threshold with top_k, top_p, min_p or a grammar needs sampling masks: "
             "use attach, with vllm_importance_sampling_correction=True"
         )
     return params
@@ -44,8 +46,9 @@ def sampling_params(trainer: Any, with_masks: bool) -> SamplingParams:
 def check_importance_sampling(trainer: Any) -> None:
     """Refuses settings that would spoil the importance weights. TRL checks this only if built with use_vllm=True."""
     params = sampling_params(trainer, True)
-    if params.repetition_penalty != 1 or params.temperature != trainer.temperature:
-        setting = "repetition_penalty" if params.repetition_penalty != 1 else "a temperature in generation_kwargs"
+    is_left_out = {name: getattr(params, name) != getattr(SamplingParams(), name) for name in _NOT_IN_TRL_LOGPROBS}
+    is_left_out["a temperature in generation_kwargs"] = params.temperature != trainer.temperature
+    if setting := next(filter(is_left_out.get, is_left_out), None):
         raise InvalidRequest(
             f"TRL's logprobs leave out {setting}, so its importance sampling would mask or shrink most samples. "
             "Drop that setting, or set vllm_importance_sampling_correction=False"

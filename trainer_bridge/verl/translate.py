@@ -5,7 +5,7 @@ from typing import Any
 from verl.workers.rollout.replica import TokenOutput
 
 from rollout import InvalidRequest, RolloutError, Sample, SamplingParams
-from trainer_bridge.vllm_names import AS_IN_VLLM
+from trainer_bridge.vllm_names import AS_IN_VLLM, fields_of
 
 _ALSO_TAKEN = {"max_new_tokens", "logprobs", "prompt_logprobs", "detokenize"}
 
@@ -22,8 +22,9 @@ def params_of(given: dict[str, Any], config: Any, prompt_length: int) -> Samplin
         "prompt_logprobs": "prompt_logprobs" in given,
         "prompt_top_logprobs": given.get("prompt_logprobs", 0),
         "return_routed_experts": config.enable_rollout_routing_replay,
-    } | {name: given[name] for name in AS_IN_VLLM & given.keys()}
+    } | fields_of(given)
     fields["max_tokens"] = max(1, given.get("max_tokens", given.get("max_new_tokens", budget)))
+    fields["min_tokens"] = min(fields.get("min_tokens", 0), fields["max_tokens"])  # a late turn may have little room
     return SamplingParams(**fields)
 
 

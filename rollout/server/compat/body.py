@@ -83,6 +83,12 @@ class SamplingFields(Body):
     top_k: int = -1
     min_p: float = 0
     repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[str, float] | None = None
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
+    thinking_budget: int | None = None
     stop: str | list[str] = msgspec.field(default_factory=list)
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
     ignore_eos: bool = False

@@ -34,6 +34,10 @@ class ResponseBuilder:
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": part.finish_reason}
         if self._body.return_token_ids:
             choice["token_ids"] = part.token_ids
+        if self._body.return_token_ids and part.loss_mask is not None:
+            choice["loss_mask"] = part.loss_mask
+        if self._body.return_entropy:
+            choice["entropy"] = part.entropy or []
         if part.finish_reason:
             choice |= self._ending(index, part)
         return choice

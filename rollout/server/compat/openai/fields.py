@@ -7,6 +7,7 @@ import msgspec
 
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
+from rollout.protocol.structured_outputs import ResponseFormat, StructuredOutputs, only_grammar
 from rollout.server.compat.body import SamplingFields
 
 MaxTokens = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)] | None
@@ -23,18 +24,13 @@ class CommonFields(SamplingFields):
     """The fields that completions and chats both have."""
 
     neutral_values: ClassVar[dict[str, Any]] = {
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
-        "min_tokens": 0,
         "routed_experts_prompt_start": 0,
         "echo": False,
         "use_beam_search": False,
         "best_of": 1,
-        "logit_bias": {},
         "suffix": "",
         "bad_words": [],
         "modalities": ["text"],
-        "response_format": {"type": "text"},
         # These are on unless a request says otherwise, so false is not nothing, as it is for an unknown field.
         "parallel_tool_calls": True,
         "include_reasoning": True,
@@ -71,11 +67,15 @@ class CommonFields(SamplingFields):
     }
     model: str = "default"
     seed: int | None = None
+    min_tokens: int = 0
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     include_stop_str_in_output: bool = False
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     request_id: str | None = None
     prompt_logprobs: NumTopLogprobs | None = None
+    return_entropy: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     return_weight_versions: bool = False
@@ -93,6 +93,9 @@ class CommonFields(SamplingFields):
                 raise InvalidRequest("prompt_logprobs cannot be streamed")
             num_top_logprobs = max(self.prompt_logprobs, more.get("prompt_top_logprobs", 0))
             more |= {"prompt_logprobs": True, "prompt_top_logprobs": num_top_logprobs}
+        grammars = [each.to_fields() for each in (self.response_format, self.structured_outputs) if each]
+        more |= only_grammar(*grammars, {"json_schema": self.json_schema, "regex": self.regex})
+        more |= {"min_tokens": self.min_tokens, "return_entropy": self.return_entropy}
         return self.sampling_params(seed=seed, include_stop_str_in_output=include_stop, **more)
 
     def response_id(self, prefix: str) -> str:

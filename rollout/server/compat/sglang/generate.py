@@ -25,6 +25,8 @@ def _sampling_params(body: GenerateBody, sampling: Sampling) -> SamplingParams:
     returns_nucleus = sampling.custom_params.return_top_p_token_ids
     if sampling.top_k == 0:
         raise InvalidRequest("top_k must be -1, which is off, or at least 1")
+    if sampling.max_new_tokens is not None and sampling.min_new_tokens > sampling.max_new_tokens:
+        raise InvalidRequest("min_new_tokens must not be above max_new_tokens")
     if scores_prompt and body.stream and sampling.n > 1:
         raise InvalidRequest("logprob_start_len must be -1 in a stream with n above 1")
     if body.return_sampling_mask and sampling.temperature:
@@ -35,6 +37,7 @@ def _sampling_params(body: GenerateBody, sampling: Sampling) -> SamplingParams:
         sampling = msgspec.structs.replace(sampling, stop_token_ids=[])
     return sampling.sampling_params(
         max_tokens=1 if sampling.max_new_tokens == 0 else sampling.max_new_tokens,
+        min_tokens=sampling.min_new_tokens,
         seed=sampling.sampling_seed,
         add_special_tokens=body.add_special_tokens,
         include_stop_str_in_output=sampling.no_stop_trim,
@@ -43,7 +46,8 @@ def _sampling_params(body: GenerateBody, sampling: Sampling) -> SamplingParams:
         prompt_top_logprobs=body.top_logprobs_num if scores_prompt else 0,
         prompt_logprobs_start=body.logprob_start_len + 1 if scores_prompt else 0,  # SGLang's first entry has no logprob
         unfiltered_logprobs=not returns_nucleus,
-        return_sampling_mask=returns_nucleus or body.return_sampling_mask,
+        return_sampling_mask=(returns_nucleus or body.return_sampling_mask) and sampling.temperature > 0,
+        return_entropy=body.return_entropy,
         return_routed_experts=body.return_routed_experts,
     )
 

@@ -18,15 +18,12 @@ class Sampling(SamplingFields):
     """SGLang's `sampling_params`."""
 
     neutral_values: ClassVar[dict[str, Any]] = {
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
-        "min_new_tokens": 0,
-        "logit_bias": {},
         "do_sample": True,
         "add_special_tokens": True,
     }
     ignored_fields: ClassVar[set[str]] = {"spaces_between_special_tokens", "stream_interval"}
     max_new_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] | None = 128
+    min_new_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] = 0
     no_stop_trim: bool = False
     sampling_seed: Annotated[int, msgspec.Meta(ge=-(2**63))] | None = None
     custom_params: CustomParams = msgspec.field(default_factory=CustomParams)
@@ -37,7 +34,6 @@ class GenerateBody(Body):
 
     neutral_values: ClassVar[dict[str, Any]] = {
         "return_hidden_states": False,
-        "return_entropy": False,
         "return_bytes": False,
         "image_data": [],
         "video_data": [],
@@ -78,6 +74,7 @@ class GenerateBody(Body):
     logprob_start_len: Annotated[int, msgspec.Meta(ge=-1, lt=2**31 - 1)] = -1
     top_logprobs_num: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     return_text_in_logprobs: bool = False
+    return_entropy: bool = False
     return_sampling_mask: bool = False
     return_routed_experts: bool = False
 

@@ -184,6 +184,10 @@ class ResultBuilder:
             tops = (sample.top_logprobs or [])[start:]
             lists["input_top_logprobs"] = [] if start else self._prompt_top_entries(output.first_sibling)
             lists["output_top_logprobs"] = [self._entries(top.values(), top)[: body.top_logprobs_num] for top in tops]
+        if sample.entropy is not None:
+            lists["output_token_entropy"] = sample.entropy[start:]
+        if sample.loss_mask is not None:
+            lists["output_token_loss_mask"] = sample.loss_mask[start:]
         if body.return_sampling_mask:
             lists |= _sampling_mask_lists(sample, start)
         return lists
