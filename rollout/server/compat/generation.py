@@ -40,6 +40,8 @@ class Generation:
         self.outputs: list[Output] = []
         for _, group in itertools.groupby(started.samples, lambda sample: sample.prompt_index):
             siblings = list(group)
+            for sample in siblings:
+                sample.constraint = siblings[0].constraint
             self.outputs += [Output(sample, siblings[0]) for sample in siblings]
         self._events = events
         self._names = names
