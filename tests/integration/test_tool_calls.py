@@ -123,6 +123,14 @@ def test_a_call_is_forced_after_any_reasoning(served, thinks):
     assert len(calls) == 8 and {type(call.function.parsed_arguments) for call in calls} == {Sum, Switch}
 
 
+def test_a_response_format_leaves_the_model_free_to_call(served):
+    fields = {"response_format": Switch, "n": 16, "seed": 0, "temperature": 1000, "parallel_tool_calls": False}
+    extra = {"chat_template_kwargs": {"enable_thinking": False}}
+    answer = served.chats.parse(model="default", messages=ASK, tools=TOOLS, extra_body=extra, **fields)
+    kinds = {(choice.finish_reason, type(choice.message.parsed)) for choice in answer.choices}
+    assert kinds == {("stop", Switch), ("tool_calls", type(None))}
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -135,6 +143,7 @@ def test_a_call_is_forced_after_any_reasoning(served, thinks):
         ),
         ({"tools": [{"name": "a", "description": "a" * 2**18}], "tool_choice": "required"}, "characters"),
         ({"tool_choice": "any"}, "any"),
+        ({"extra": {"structured_outputs": {"regex": "a+"}}}, "none"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
