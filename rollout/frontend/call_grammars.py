@@ -120,7 +120,8 @@ def _tagged_arguments(
                 values += [f"{_text(str(choice))} {value_end}" for choice in choices]
             else:
                 values.append(grammar.text_until(closing))
-        arguments.append(f"({start(name)} {_any_of(values)} {after}){'' if name in required else '?'}")
+        argument = grammar.rule(f"{start(name)} {_any_of(values)} {after}")
+        arguments.append(argument if name in required else f"{argument}?")
     return " ".join(arguments)
 
 

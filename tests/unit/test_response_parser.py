@@ -1,5 +1,6 @@
 """Replies are parsed back into the messages that real chat templates have written them from, however they are cut."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -223,6 +224,32 @@ def test_the_grammar_allows_calls_as_the_template_writes_them(template):
     grammar = call_grammar(found, tokenizer.get_added_vocab(), TOOLS, is_parallel=True)
     matcher = llguidance.LLMatcher(llguidance.hf.from_tokenizer(tokenizer), grammar)
     assert matcher.consume_tokens(tokenizer.encode(answer.lstrip())) and matcher.is_accepting()
+
+
+@needs_parser
+@pytest.mark.parametrize("template", ONE_OF_EACH)
+def test_any_tools_at_all_give_a_grammar_or_a_refusal_and_never_lose_a_reply(template):
+    rng, tokenizer = random.Random(0), chat_tokenizer(template)
+    keys = ["type", "properties", "required", "items", "anyOf", "enum", "const", "$ref", "$defs", "code", "limit"]
+    leaves = [None, True, 3, "", "object", "array", "string", "#", "#/$defs/code", "#/properties/code", [], {}]
+
+    def anything(depth):
+        if not depth or rng.random() < 0.3:
+            return rng.choice(leaves)
+        values = {key: anything(depth - 1) for key in rng.sample(keys, 3)}
+        return values if rng.random() < 0.8 else list(values.values())
+
+    prompt, reply = written(template, message_for(template, with_calls=True))
+    for _ in range(200):
+        parameters = rng.choice([anything(3), {"properties": {"code": anything(3)}, "$defs": anything(3)}])
+        tools = [
+            {"function": {"name": "run", "parameters": parameters}},
+            *rng.choice([[], [{"function": anything(1)}]]),
+        ]
+        with contextlib.suppress(InvalidRequest):
+            assert call_grammar(response_format(tokenizer, tools), tokenizer.get_added_vocab(), tools, True)
+        message = parse(template, reply, prompt, tools=tools)
+        assert "75001" in f"{message.content}{message.tool_calls}"
 
 
 def say(episode, tokenizer, text, eos):

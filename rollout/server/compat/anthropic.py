@@ -15,7 +15,8 @@ from rollout.protocol.errors import Failure, InvalidRequest
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.server.compat.blocks import BlockStep, block_steps, whole_blocks
 from rollout.server.compat.body import Body, read_body
-from rollout.server.compat.chat import Chat, ChatRequest, NamedTool, Recorder, encode_chat, start_chat
+from rollout.server.compat.chat import Chat, Recorder, start_chat
+from rollout.server.compat.chat_request import ChatRequest, NamedTool, encode_chat
 from rollout.server.compat.openai.models import policy_named
 from rollout.server.compat.sse import send_named_events
 from rollout.server.route import Route, json_reply

@@ -10,7 +10,14 @@ from rollout.frontend.chat_template import continues_final_message
 from rollout.protocol.errors import InvalidRequest, RolloutError
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.server.compat.blocks import require_whole
-from rollout.server.compat.chat import ChatRequest, Reply, TemplateInputs, encode_chat, refusing_bad_chats, tokenizer_of
+from rollout.server.compat.chat import Reply
+from rollout.server.compat.chat_request import (
+    ChatRequest,
+    TemplateInputs,
+    encode_chat,
+    refusing_bad_chats,
+    tokenizer_of,
+)
 from rollout.server.recordings.store import Recording
 from rollout.server.recordings.turn_tree import Conversation, Turn, TurnPrompt
 from rollout.server.state import ServerState

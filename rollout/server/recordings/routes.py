@@ -19,7 +19,7 @@ from rollout.protocol.recordings import (
 from rollout.protocol.versions import restarted_error
 from rollout.server import native
 from rollout.server.compat import anthropic
-from rollout.server.compat.chat import tokenizer_of
+from rollout.server.compat.chat_request import tokenizer_of
 from rollout.server.compat.openai.chat import ChatBody, chat_completions
 from rollout.server.compat.openai.models import list_models
 from rollout.server.compat.openai.responses import ResponsesBody, create_response

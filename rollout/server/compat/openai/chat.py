@@ -13,7 +13,8 @@ from rollout.frontend.tool_calls import ToolCall
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.outputs import Completion
 from rollout.server.compat.body import read_body
-from rollout.server.compat.chat import Chat, ChatRequest, NamedTool, Recorder, Update, start_chat
+from rollout.server.compat.chat import Chat, Recorder, Update, start_chat
+from rollout.server.compat.chat_request import ChatRequest, NamedTool
 from rollout.server.compat.openai.choices import ResponseBuilder
 from rollout.server.compat.openai.errors import error_body
 from rollout.server.compat.openai.fields import CommonFields, MaxTokens, NumTopLogprobs
