@@ -193,3 +193,28 @@ def test_states_grow_sleep_and_are_lent_with_the_pages(others, tmp_path, monkeyp
         assert engine.update_weights(hybrid_model(2)).staged
         engine.wake()
         assert_serves(engine, hybrid_model(2), SamplingParams(n=2, max_tokens=2, seed=0), prompts=[[5, 6, 7]])
+
+
+def test_a_snapshots_weights_come_out_of_a_grown_cache_or_the_sync_is_refused(folder, others, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", str(2500 * MB))
+    params = SamplingParams(n=2, max_tokens=2, seed=0, policy="reference")
+    with Engine(folder, timeout=600) as engine:
+        least = engine.status().kv_cache_tokens
+        engine.snapshot("reference")
+        grown = engine.status().kv_cache_tokens
+        others.write_text(str(HELD_BESIDE_A_GROWN_CACHE))
+        samples, _ = sync_under(engine, lambda: engine.update_weights(moe_model(1)))
+        assert_each_token_is_of_its_version(samples, {0: moe_model(0), 1: moe_model(1)})
+        assert least <= engine.status().kv_cache_tokens < grown
+
+        engine.snapshot("second")
+        others.write_text(str(HELD_BESIDE_THE_LEAST_CACHE))
+        with pytest.raises(InvalidState, match="no memory for the weights that named policies keep"):
+            engine.update_weights(moe_model(2))
+        assert_serves_seed(engine, 1)
+        others.write_text("0")
+        engine.sleep(discard_weights=True)
+        engine.update_weights(moe_model(2))
+        engine.wake()
+        assert_serves(engine, moe_model(0), params, prompts=[[5, 6, 7]])
+        assert_serves(engine, moe_model(1), replace(params, policy="second"), prompts=[[5, 6, 7]])

@@ -132,7 +132,7 @@ def expand(
             inputs = values + row.to(tl.int64) * values_stride + _aligned(tl.load(entry + _FIRST_RANK), ALIGNED)
             up = _factor_at(entry + _UP, x) + column * rank
             sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-            for first_rank in tl.range(0, rank, RANKS, num_stages=1):
+            for first_rank in range(0, rank, RANKS):
                 ranks = first_rank + tl.arange(0, RANKS)
                 a = tl.zeros((ROWS, RANKS), tl.float32)
                 for split in tl.static_range(SPLITS):
@@ -189,4 +189,5 @@ def launch_expand(num_rows: RowCount, x: Tensor, update: LowRank, out: Tensor) -
         ROWS=_ROWS,
         RANKS=_EXPAND_RANKS,
         COLUMNS=_EXPAND_COLUMNS,
+        num_warps=8,
     )

@@ -58,7 +58,7 @@ def _with_expert_update(
     while policy >= 0:
         rank = _aligned(tl.load(table + policy * ENTRY + _RANK), ALIGNED)
         up = _factor_at(table + policy * ENTRY + _UP, like) + up_row.to(tl.int64) * rank
-        for first_rank in tl.range(0, rank, _RANK_STEP, num_stages=1):
+        for first_rank in range(0, rank, _RANK_STEP):
             ranks = first_rank + tl.arange(0, _RANK_STEP)
             a = tl.load(inputs + ranks[None, :], mask=(owners == policy) & (ranks < rank)[None, :], other=0.0)
             b = tl.load(up + ranks[:, None], mask=has_column & (ranks < rank)[:, None], other=0.0)
