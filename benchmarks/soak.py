@@ -18,11 +18,12 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rollout import SamplingParams, SyncError
+from rollout import Adapter, SamplingParams, SyncError
 from trainer_bridge import AsyncRolloutClient
 
 VOCAB_SIZE = 256
 NUM_READINGS = 20
+REFERENCE = "reference"  # a snapshot, which is taken again now and then
 SLACK = {"MB": 16, "descriptors": 16, "threads": 4}  # what the last quarter may have above the second
 
 
@@ -77,7 +78,8 @@ class Soak:
     async def ask_until_over(self, rng):
         while not self.is_over:
             prompt = [rng.randrange(4)] * rng.randrange(40) + rng.choices(range(VOCAB_SIZE), k=4)
-            params = SamplingParams(n=rng.randint(1, 2), max_tokens=rng.randint(1, 200), ignore_eos=True)
+            policy = REFERENCE if rng.random() < 0.1 else None
+            params = SamplingParams(n=rng.randint(1, 2), max_tokens=rng.randint(1, 200), ignore_eos=True, policy=policy)
             if rng.random() < 0.1:
                 params = constrained(params, rng)
             num_earlier_aborts = self.num_aborts_ended
@@ -85,7 +87,7 @@ class Soak:
             assert [sample.prompt_ids for sample in samples] == [prompt] * params.n
             for sample in samples:
                 is_complete = (sample.finish_reason, len(sample.token_ids)) == ("length", params.max_tokens)
-                met_an_abort = self.num_aborts_begun > num_earlier_aborts
+                met_an_abort = self.num_aborts_begun > num_earlier_aborts and not policy
                 assert is_complete or (sample.finish_reason == "abort" and met_an_abort), sample
                 assert sample.weight_versions == sorted(sample.weight_versions)
                 self.counts["tokens"] += len(sample.token_ids)
@@ -97,7 +99,7 @@ class Soak:
                 if (
                     is_complete
                     and rng.random() < 0.02
-                    and not versions & self.keep_versions
+                    and (policy or not versions & self.keep_versions)
                     and not params.has_penalties
                 ):
                     self.check_logprobs(prompt, sample, sample.weight_versions)
@@ -141,6 +143,18 @@ class Soak:
         self.num_aborts_ended = self.num_aborts_begun
         assert (report.version, report.verified) == (version, True)
         self.counts["syncs"] += 1
+        await self.change_named_policies(version)
+
+    async def change_named_policies(self, version):
+        """Replaces an adapter by one of a new name, as some trainers do, and every seventh time the snapshot."""
+        layer = "model.layers.0.self_attn.q_proj"
+        rank = 1 + version % 3
+        factors = {f"{layer}.lora_A.weight": torch.randn(rank, 64), f"{layer}.lora_B.weight": torch.randn(64, rank)}
+        await self.client.update_weights(Adapter(factors, {"lora_alpha": 1}), policy=f"adapter {version}")
+        if version > 1:
+            await self.client.drop_policy(f"adapter {version - 1}")
+        if version % 7 == 0:
+            assert (await self.client.snapshot(REFERENCE)).version == version
 
 
 def usage(process):
@@ -167,6 +181,7 @@ async def soak(syncs, requests, **options):
         processes = {"trainer": psutil.Process(), "frontend": frontend} | ranks
         run = Soak(client, models)
         readings = {name: [] for name in processes}
+        await client.snapshot(REFERENCE)
         await client.pause()
         askers = [tasks.create_task(run.ask_until_over(random.Random(seed))) for seed in range(requests)]
         async with asyncio.timeout(120):

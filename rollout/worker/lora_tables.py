@@ -9,6 +9,7 @@ from rollout.kernels.lora import Lora, LoraBounds, LoraFactors
 from rollout.kernels.ops import Ops
 from rollout.weights.layout import Layout
 from rollout.weights.lora import AdapterCopy
+from rollout.worker.lora_check import check_lora_kernels
 
 
 class LoraTables:
@@ -20,6 +21,7 @@ class LoraTables:
         self._layout = layout
         self._ops = ops
         self._step_tokens = step_tokens
+        self._are_kernels_checked = False
 
     def load(self, adapters: Mapping[int, AdapterCopy], highest_policy: int) -> bool:
         """Enters these adapters, by policy. Returns whether that took new tables, which recorded graphs do not know."""
@@ -30,6 +32,9 @@ class LoraTables:
         num_policies = 1 << highest_policy.bit_length()  # with room to spare, so that most new policies fit
         bounds = {parameter: LoraBounds.of(each, num_policies) for parameter, each in factors.items()}
         is_new = bounds != {parameter: lora.bounds for parameter, lora in self.by_parameter.items()}
+        if bounds and not self._are_kernels_checked:
+            check_lora_kernels(self._ops, has_experts=bool(self._layout.adaptable_experts))
+            self._are_kernels_checked = True
         if is_new:
             self._allocate(bounds)
         for parameter, lora in self.by_parameter.items():

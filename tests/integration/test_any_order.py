@@ -46,6 +46,7 @@ PARAMS = st.builds(
 DIGITS, LETTERS = "0123456789", "abcdefghijklmnopqrstuvwxyz"  # the first tokens
 # The stop token is a digit, and only min_tokens keeps a sample from ending after a pair.
 CONSTRAINED = PARAMS.map(lambda p: replace(p, regex="([0-9][a-z])*", stop_token_ids=[0], min_tokens=p.max_tokens))
+NAMES = st.sampled_from(["first", "second"])
 CALLS = st.lists(st.tuples(st.sampled_from(PROMPTS), PARAMS | CONSTRAINED, st.booleans()), min_size=1, max_size=3)
 FAULTS = {
     "missing": lambda tensors: tensors[:5],
@@ -64,6 +65,7 @@ class Request:
     endings: set = field(default_factory=lambda: {"length"})  # those that the calls since have allowed
     inexact: set = field(default_factory=set)  # versions that may have drawn from its old KV
     scored: tuple = None  # the prompt and tokens of a score
+    served: dict = None  # a named policy's models, by version
 
 
 async def read(engine, prompt, params, request_id, streams):
@@ -81,6 +83,7 @@ class Calls(RuleBasedStateMachine):
         super().__init__()
         self.loop, self.engine, self.folder, self.models, self.seen = loop, engine, folder, models, seen
         self.requests, self.served, self.version, self.open = [], {0: models[0]}, 0, None
+        self.named = {}  # each named policy's models by version, the current one last
         self.paused, self.asleep, self.has_weights = False, False, True
         self.replicas = len(self.call(engine.status()).replicas) or 1
         self.staging = self.call(engine.update_weights(models[0], version=0)).staged
@@ -88,8 +91,8 @@ class Calls(RuleBasedStateMachine):
     def call(self, awaitable):
         return self.loop.run_until_complete(asyncio.wait_for(awaitable, 30))
 
-    def allow(self, *endings, also_scores=True):
-        for request in self.requests:
+    def allow(self, *endings, also_scores=True, among=None):
+        for request in self.requests if among is None else among:
             if not request.task.done() and (also_scores or not request.scored):
                 request.endings.update(endings)
 
@@ -111,6 +114,48 @@ class Calls(RuleBasedStateMachine):
         request.endings.update(() if self.has_weights else ["refused", "error"])
         self.requests.append(request)
         self.call(asyncio.sleep(0.002))
+
+    def requests_of(self, policy):
+        return [request for request in self.requests if request.params.policy == policy]
+
+    @rule(calls=CALLS, name=NAMES)
+    def generate_with_a_named_policy(self, calls, name):
+        if name not in self.named and not self.open:
+            self.name_a_policy(name, None, "recompute")
+        if name in self.named:
+            self.generate([(prompt, replace(params, policy=name), streams) for prompt, params, streams in calls])
+            for request in self.requests[-len(calls) :]:
+                request.served = self.named[name]
+                request.first_version = list(request.served)[-1]
+
+    @precondition(lambda self: not self.open)
+    @rule(name=NAMES, which=st.sampled_from([None, 0, 1, 2, 3]), mode=MODES)
+    def name_a_policy(self, name, which, mode):
+        """Takes a snapshot or sends a model. No version repeats under one name, so each token can be checked."""
+        last = max(self.named.get(name, [-1]))
+        if which is None and last < self.version:
+            version, model, step = self.version, self.served[self.version], self.engine.snapshot(name, in_flight=mode)
+        else:
+            version, model = last + 1, self.models[which or 0]
+            step = self.engine.update_weights(model, version=version, in_flight=mode, policy=name)
+        if not self.has_weights:
+            self.allow_ending_without_weights()
+            with pytest.raises(InvalidState, match="complete sync"):
+                self.call(step)
+        elif self.attempt(step, mode, name):
+            self.named.setdefault(name, {})[version] = model
+            for request in self.requests_of(name) if mode == "keep" else ():
+                request.inexact.add(version)
+
+    @precondition(lambda self: not self.open)
+    @rule(name=NAMES)
+    def drop_a_policy(self, name):
+        if self.named.pop(name, None):
+            self.allow("error", "dropped", among=self.requests_of(name))
+            self.call(self.engine.drop_policy(name))
+        else:
+            with pytest.raises(InvalidRequest, match="does not exist"):
+                self.call(self.engine.drop_policy(name))
 
     @initialize(calls=CALLS, stays_busy=st.sampled_from([True, True, False]))
     def start(self, calls, stays_busy):
@@ -180,9 +225,9 @@ class Calls(RuleBasedStateMachine):
             self.call(self.engine.wake(weights_only=what == "weights only"))
             self.asleep &= what == "weights only"
 
-    def attempt(self, step, mode):
+    def attempt(self, step, mode, policy=None):
         """Whether a step of a sync was taken. Only `wait` may be refused, and only if its samples cannot advance."""
-        self.allow(*["abort"] * (mode == "abort"), also_scores=False)
+        self.allow(*["abort"] * (mode == "abort"), also_scores=False, among=self.requests_of(policy))
         try:
             self.call(step)
         except InvalidState as error:
@@ -202,7 +247,7 @@ class Calls(RuleBasedStateMachine):
             self.version, self.has_weights = self.version + 1, True
             self.served[self.version] = model
             self.seen[f"{mode} syncs"] += 1
-            for request in self.requests if mode == "keep" else ():
+            for request in self.requests_of(None) if mode == "keep" else ():
                 request.inexact.add(self.version)
             if mode == "keep" and not (self.paused or self.asleep):  # a new request must not find the KV that was kept
                 self.generate([(prompt, SamplingParams(max_tokens=1, ignore_eos=True), False) for prompt in PROMPTS])
@@ -275,6 +320,8 @@ class Calls(RuleBasedStateMachine):
         assert (status.version, status.paused, status.asleep) == (self.version, self.paused, self.asleep)
         assert self.open or (status.has_weights, status.halted_for_sync) == (self.has_weights, False)
         assert status.running or not status.kv_tokens_used
+        versions = {name: list(served)[-1] for name, served in self.named.items()}
+        assert {name: policy.version for name, policy in status.policies.items()} == versions
         if self.staging:  # a failed sync in place may cost only some replicas their weights
             assert {(each.state, each.version) for each in status.replicas} <= {("serving", self.version)}
         if status.running:
@@ -285,14 +332,17 @@ class Calls(RuleBasedStateMachine):
         if self.open:
             self.end_the_sync(commits=True)
         self.go_on("both")
-        if not self.has_weights:
-            self.sync_models_and_adapters([(0, "recompute", "ipc")])
+        self.sync_models_and_adapters([(which, "recompute", "ipc") for which in (1, 0)])  # it may have no weights
         outcomes = self.call(asyncio.gather(*(r.task for r in self.requests), return_exceptions=True))
+        for name in self.named:
+            self.call(self.engine.drop_policy(name))
         for request, outcome in zip(self.requests, outcomes, strict=True):
             if request.scored and not request.task.cancelled():
                 self.check_score(request, outcome)
             elif isinstance(outcome, list):
                 self.check(request, outcome)
+            elif isinstance(outcome, InvalidRequest) and "dropped" in request.endings:  # before the request arrived
+                assert "does not exist" in str(outcome)
             elif not (request.task.cancelled() or (isinstance(outcome, InvalidState) and "refused" in request.endings)):
                 raise outcome
         self.call(self.until_empty())
@@ -314,6 +364,7 @@ class Calls(RuleBasedStateMachine):
 
     def check(self, request, samples):
         assert len(samples) == request.params.n
+        served = request.served or self.served
         for sample in samples:
             versions = sample.weight_versions
             assert sample.finish_reason in request.endings
@@ -328,9 +379,10 @@ class Calls(RuleBasedStateMachine):
                 self.seen["constrained"] += 1
             assert len(sample.entropy or ()) == len(versions) * request.params.return_entropy
             for version in set(versions) - request.inexact:
-                self.seen["rebuilt under other weights"] += self.served[version] is not self.served[versions[0]]
+                self.seen["rebuilt under other weights"] += served[version] is not served[versions[0]]
+                self.seen["named"] += request.served is not None
                 own = torch.tensor(versions) == version
-                assert gaps(self.served[version], sample, request.params, allowed)[own].max() < 1e-3
+                assert gaps(served[version], sample, request.params, allowed)[own].max() < 1e-3
 
 
 ALONE = {"kv_cache_tokens": 640, "max_running": 8}
@@ -367,7 +419,8 @@ def test_any_order_of_calls_answers_each_request_once_and_truly(setup, device, t
         finally:
             runner.run(engine.close())
     print(seen)
-    assert all(seen[name] for name in ("length", "abort", "rebuilt under other weights", "preemptions", "constrained"))
+    assert all(seen[name] for name in ("length", "abort", "rebuilt under other weights", "preemptions"))
+    assert seen["constrained"] and seen["named"]
     if "dp_size" in setup:
         assert seen["samples wait for KV"] > seen["busy"] / 2
 

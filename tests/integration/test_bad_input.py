@@ -20,6 +20,7 @@ from support import PROMPTS, SMOL, bits, saved, serving, tiny_model
 from transformers import AutoTokenizer
 
 from rollout import SamplingParams
+from rollout.protocol.policies import MAX_POLICIES
 from rollout.server.app import DIALECTS
 from trainer_bridge import RolloutClient
 
@@ -116,7 +117,9 @@ def good_bodies(target):
         "/sync/connect": [{"sync_id": "ID", "rendezvous": rendezvous}],
         "/sync/put": [{"sync_id": "ID", "pieces": [PIECE], "data": base64.b64encode(bytes(192)).decode()}],
         "/sync/stage": [{"sync_id": "ID", "names": [NORM]}],
-        "/sync/from_disk": [{"folder": "nowhere"}],
+        "/sync/from_disk": [{"folder": "nowhere"}, {"folder": "nowhere", "policy": "critic"}],
+        "/snapshot": [{"policy": "reference", "sync_id": "ID"}],
+        "/drop_policy": [{"policy": "absent"}],
         **{f"/sync/{name}": [{"sync_id": "ID"}] for name in ("hold", "prepare", "commit", "abort")},
         "/init_weights_update_group": [group | {"backend": "gloo"}],
         "/update_weights_from_distributed": [{"names": [NORM], "dtypes": ["float32"], "shapes": [[48]]}],
@@ -164,7 +167,7 @@ def test_every_field_of_every_route_refuses_what_the_document_does_not_allow(tar
     schema, problems = content["application/json"]["schema"], []
     validator = jsonschema.Draft202012Validator(schema | {"components": target.document["components"]})
     # A body that the document allows is sent too, unless it would rightly disturb the bystander or wait for a peer.
-    is_harmless = re.search("generate$|score|prepare|completions|begin$|put|commit|from_disk|distributed", path)
+    is_harmless = re.search("generate$|score|prepare|completions|begin$|put|commit|disk|distributed|snap|drop", path)
     for good in good_bodies(target).get(path, [{}]):
         assert validator.is_valid(good)
         is_dialect = "application/msgpack" not in content or "sampling_params" in good
@@ -179,6 +182,8 @@ def test_every_field_of_every_route_refuses_what_the_document_does_not_allow(tar
                 with open_sync(target) if path in NEEDS_SYNC else contextlib.nullcontext() as id:
                     id = id or f"begun-{len(problems)}-{hash(json.dumps(body))}"
                     response = send(target, path, body | {"sync_id": id} if body.get("sync_id") == "ID" else body)
+                if path == "/snapshot" and response.ok and body.get("commit") is False:
+                    send(target, "/sync/abort", {"sync_id": id})
                 if path == "/sync/begin" and response.ok:
                     send(target, "/sync/abort", {"sync_id": response.json()["sync_id"]})
                 if problem := problem_with(response, names, must_refuse):
@@ -274,6 +279,30 @@ def test_malformed_buckets_are_refused_by_name(target):
             response = send(target, "/sync/put", {"sync_id": sync_id, "pieces": pieces, "data": data})
             assert response.status_code == 422 and pieces[0]["name"] in response.text, (pieces, response.text)
             assert send(target, "/sync/commit", {"sync_id": sync_id}).status_code == 422
+
+
+def test_named_policies_have_limits_and_cannot_write_over_the_base_that_they_share(target):
+    for name in target.client.status().policies:
+        target.client.drop_policy(name)
+    names = [f"<b>{index}\n/é" for index in range(MAX_POLICIES)]
+    for name in names:
+        target.client.snapshot(name)
+    response = send(target, "/snapshot", {"policy": "one more"})
+    assert response.status_code == 409 and str(MAX_POLICIES) in response.text
+    assert send(target, "/v1/completions", {"model": names[-1], "prompt": [5], "max_tokens": 1}).ok
+    for name in ("", "x" * 257, "absent"):
+        response = send(target, "/generate", {"prompts": [[5]], "params": {"policy": name}})
+        assert response.status_code == 400 and "policy" in response.text
+        assert send(target, "/v1/completions", {"model": name, "prompt": [5]}).status_code == 404
+
+    for policy in (None, names[0]):  # weights that the sync has not announced
+        with open_sync(target, stages_later=True, policy=policy) as sync_id:
+            assert send(target, "/drop_policy", {"policy": names[0]}).status_code == 409
+            data = base64.b64encode(bytes(192)).decode()
+            response = send(target, "/sync/put", {"sync_id": sync_id, "pieces": [PIECE], "data": data})
+            assert response.status_code == 422 and "/sync/stage" in response.text
+    for name in names:
+        target.client.drop_policy(name)
 
 
 def test_a_group_that_cannot_be_formed_is_refused(target):

@@ -209,7 +209,7 @@ def test_policies_outlast_a_sleep_that_discards_the_live_weights(engine, model, 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("qwen3_moe", {"tp_size": 2, "staging": False}), ("qwen3_5", {"kv_cache_tokens": 512}), ("gpt2", {})],
+    [("qwen3_moe", {"tp_size": 2, "staging": False}), ("qwen3_5_text", {"kv_cache_tokens": 512}), ("gpt2", {})],
 )
 def test_experts_states_ranks_and_transformers_own_code(family, options, device, tmp_path):
     with Engine(saved(build(family), tmp_path / "base"), device=device, **options) as engine:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from msgspec.structs import replace
 from support import VOCAB, assert_serves, gaps, saved, tiny_model, wait_until
 from support.families import build
 
@@ -202,13 +203,13 @@ def test_a_snapshots_weights_come_out_of_a_grown_cache_or_the_sync_is_refused(fo
         least = engine.status().kv_cache_tokens
         engine.snapshot("reference")
         grown = engine.status().kv_cache_tokens
-        others.write_text(str(HELD_BESIDE_A_GROWN_CACHE))
+        others.write_text(str(1750 * MB))  # most of the headroom
         samples, _ = sync_under(engine, lambda: engine.update_weights(moe_model(1)))
         assert_each_token_is_of_its_version(samples, {0: moe_model(0), 1: moe_model(1)})
         assert least <= engine.status().kv_cache_tokens < grown
 
         engine.snapshot("second")
-        others.write_text(str(HELD_BESIDE_THE_LEAST_CACHE))
+        others.write_text(str(2100 * MB))
         with pytest.raises(InvalidState, match="no memory for the weights that named policies keep"):
             engine.update_weights(moe_model(2))
         assert_serves_seed(engine, 1)

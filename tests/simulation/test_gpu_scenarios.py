@@ -4,7 +4,9 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_serves, free_port, generating, saved, serving, tiny_model
+from msgspec.structs import replace
+from support import assert_serves, free_port, gaps, generating, saved, serving, tiny_model
+from support.adapters import adapted
 from support.sglang_trainer import TIMEOUT, Trainer
 
 from rollout import Engine, SamplingParams, SyncError
@@ -69,6 +71,15 @@ def test_the_graphs_of_two_ranks_serve_synced_weights_after_a_sleep(two_ranks):
 def test_two_ranks_take_a_lora_model_by_nccl_and_capture_their_graphs_again(two_ranks):
     assert two_ranks.update_weights(with_lora(moe_model(2)).cuda(2), transport="broadcast").verified
     assert_serves(two_ranks, with_lora(moe_model(2)), PARAMS, PROMPTS)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_one_graph_serves_two_adapters_and_then_one_that_has_replaced_the_first(two_ranks):
+    two_ranks.update_weights(live := with_lora(moe_model(2)))
+    for seed in (0, 1):
+        two_ranks.update_weights(critic := adapted(moe_model(2), seed), policy="critic")
+        samples = two_ranks.generate(2 * PROMPTS, [replace(PARAMS, n=1, policy=name) for name in (None, "critic")])
+        assert max(gaps(live, samples[0], PARAMS).max(), gaps(critic, samples[1], PARAMS).max()) < 1e-3
 
 
 @pytest.mark.parametrize(

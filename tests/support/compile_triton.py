@@ -204,6 +204,7 @@ def run_steps(model, lora_rank=0, **options):
     batch = Batch.empty(CPU, STEP_TOKENS, MAX_RUNNING, MAX_PAGES, top_k, 1 + len(model.cache_groups.windows))
     adapted = [*layout.adaptable, *layout.adaptable_experts]
     loras = LoraTables(layout, ops, STEP_TOKENS)
+    loras._are_kernels_checked = True  # nothing runs here
     if lora_rank:
         loras.load({0: AdapterCopy(layout, dict.fromkeys(adapted, lora_rank), ops)}, highest_policy=8)
     buffers = dict(loras.buffers)

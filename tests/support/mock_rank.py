@@ -83,7 +83,7 @@ class Simulation:
         first = len(self.requests)
         score_from = max(1, params.prompt_logprobs_start)
         if params.prompt_logprobs and score_from < len(prompt):  # as the frontend does
-            self.score(prompt, [], score_from)
+            self.score(prompt, [], score_from, policy=params.policy)
             self.prompt_scores[first + 1] = first
             first += 1
         ids = range(first, first + params.n)

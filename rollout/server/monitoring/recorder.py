@@ -267,8 +267,9 @@ class Monitor(Observer):
         self._sync_seconds.observe(report.seconds)
         self._stalls.observe(report.stall_seconds)
         log.info(
-            "Version %d: %.1f MB by %s in %.2f s, stall %.1f ms%s",
+            "Version %d%s: %.1f MB by %s in %.2f s, stall %.1f ms%s",
             report.version,
+            f" of {report.policy!r}" if report.policy else "",
             report.bytes / 1e6,
             report.transport,
             report.seconds,
