@@ -14,6 +14,7 @@ _NOT_MATHS = re.compile(
             # Bookkeeping, and how a forward pass is carried out.
             r"_.*|architectures|auto_map|transformers_version|(torch_)?dtype|return_dict|output_.*|use_cache",
             r"cache_implementation|chunk_size_feed_forward|pretraining_tp|reorder_and_upcast_attn|.*_token_ids?",
+            r"use_(mamba_kernels|mambapy|associative_scan|mem_eff_path)",
             # Training, and heads that generation does not run.
             r".*(dropout|pdrop|layerdrop|jitter|loss_coef).*|initializer_.*|init_std",
             r"num_nextn_predict_layers|num_mtp_layers|mtp_.*",

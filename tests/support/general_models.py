@@ -4,6 +4,8 @@ import json
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import CONFIG_MAPPING
 
 from support import tiny_model
@@ -30,7 +32,7 @@ MODELS = {
     "llama4_text": {"num_local_experts": 3, "intermediate_size_mlp": 40, "head_dim": 12, "no_rope_layers": [1, 0]}
     | {"attention_chunk_size": 20, "floor_scale": 32},
     "qwen4_exp_text": EXPERTS
-    | {"layer_types": ["linear_attention", "indexed_attention"], "head_dim": 16, "shared_expert_intermediate_size": 24}
+    | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "shared_expert_intermediate_size": 24}
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
     | {"hc_lowrank": 8, "ple_layer_ids": [1], "ple_embed_dim": 48, "ngram_vocab_size_base": 50, "split_ngram_parts": 2}
     | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 24}
@@ -44,10 +46,12 @@ MODELS = {
     | {"mlp_layer_types": ["hash_moe", "moe"], "partial_rotary_factor": 0.5},
     "bloom": {},
 }
+# In transformers 5.5, GLM-5's default attention is not causal, and the other two have caches that need a slower way.
+HAVE_FAULTS = ("glm_moe_dsa", "jamba", "nemotron_h") if Version(transformers.__version__) < Version("5.17") else ()
 
 
 def build(family, seed=0, **changes):
-    if family not in CONFIG_MAPPING:
+    if family not in CONFIG_MAPPING or family in HAVE_FAULTS:
         pytest.skip("needs a newer transformers")
     model = tiny_model(family, seed, **json.loads(json.dumps(MODELS.get(family, {}) | changes)))
     for name, tensor in model.state_dict().items():
