@@ -16,6 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from rollout import Adapter, Engine, SyncError
 from rollout.kernels.cpu.mxfp4 import dequantize_transposed
+from rollout.models.registry import read_config
 from rollout.sync.checkpoint.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -73,6 +74,7 @@ def test_mxfp4_is_refused_if_it_is_incomplete(tmp_path):
 @pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_gpt_oss_starts_from_mxfp4_and_takes_a_bfloat16_trainers_adapter_and_weights(tp_size, tmp_path):
     folder = mxfp4_checkpoint(tmp_path / "base")
+    assert read_config(folder, False).dtype == torch.bfloat16  # in which memory is planned before a download
     with Engine(folder, device="cpu", tp_size=tp_size) as engine:
         assert engine.status().dtype == "bfloat16"
         samples = assert_serves(engine, dequantised(folder).float(), tolerance=5e-5)

@@ -91,7 +91,10 @@ def check_syncs(engine, family, folder, transports):
     live = engine.status().fingerprint
     engine.update_weights_from_disk(saved(model, folder / "again"))
     assert engine.status().fingerprint == live, "the form on disk must give the same weights as the one in memory"
-    engine.update_weights(trainer := adapted(model))
+    # PEFT's wrapper of a router hides its score bias, which older versions of transformers read from outside.
+    takes_router = not any(hasattr(module, "route_tokens_to_experts") for module in model.modules())
+    trainer = adapted(model) if takes_router else adapted(model, target_modules=["o_proj", "down_proj"])
+    engine.update_weights(trainer)
     assert_serves(engine, trainer, BRIEF)
 
 
@@ -217,7 +220,7 @@ def test_routes_cover_cached_preempted_guessed_and_resumed_positions(tmp_path):
         cut.truncate(20)
         cut.finish_reason = "abort"
         assert client.generate([cut], params)[0].routed_experts == samples[0].routed_experts
-        with pytest.raises(InvalidRequest, match="return_routed_experts"):
+        with pytest.raises(InvalidRequest, match="Resume samples unchanged"):
             client.generate([cut], SamplingParams())
 
         other = build("qwen2_moe", seed=1)
