@@ -12,6 +12,7 @@ import sys
 import time
 from collections import Counter
 
+import aiohttp
 import psutil
 import tokenizers
 import torch
@@ -24,6 +25,9 @@ from trainer_bridge import AsyncRolloutClient
 VOCAB_SIZE = 256
 NUM_READINGS = 20
 REFERENCE = "reference"  # a snapshot, which is taken again now and then
+REQUESTS_PER_AGENT = 20
+CHAT_APIS = [("/chat/completions", "messages"), ("/messages", "messages"), ("/responses", "input")]
+TURN_PARAMS = SamplingParams(max_tokens=20, ignore_eos=True)
 SLACK = {"MB": 16, "descriptors": 16, "threads": 4}  # what the last quarter may have above the second
 
 
@@ -39,7 +43,8 @@ def byte_tokenizer():
     core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: id for id, letter in enumerate(letters)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
+    template = "{% for message in messages %}{{ message.content }};{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", chat_template=template)
 
 
 def constrained(params, rng):
@@ -115,13 +120,39 @@ class Soak:
         self.check_logprobs(prompt, score, [score.weight_version] * len(token_ids))
         self.counts["scores compared with transformers"] += 1
 
+    async def record_until_over(self, rng, http):
+        """Records agents of two turns, each over one of the APIs. Another recording is left to expire each time."""
+        while not self.is_over:
+            path, field = rng.choice(CHAT_APIS)
+            num_earlier_aborts = self.num_aborts_ended
+            await self.post(http, f"{self.client.url}/recordings/open", self.client.api_key, {"expires_after": 1})
+            async with self.client.record(TURN_PARAMS) as recording:
+                messages = []
+                for _ in range(2):
+                    messages.append({"role": "user", "content": str(rng.randrange(100))})
+                    while await self.post(http, recording.base_url + path, recording.api_key, {field: messages}) != 200:
+                        assert self.num_aborts_begun > num_earlier_aborts
+                        self.counts["aborted turns"] += 1
+                    (episode,) = await recording.episodes()
+                    messages = episode.messages
+            assert sum(episode.loss_mask) == 2 * TURN_PARAMS.max_tokens
+            self.counts["tokens"] += sum(episode.loss_mask)
+            self.counts["recordings"] += 1
+            if rng.random() < 0.2 and not set(episode.weight_versions) & self.keep_versions:
+                self.check_logprobs(episode.prompt_ids, episode, episode.weight_versions)
+
+    async def post(self, http, url, key, body):
+        async with http.post(url, json=body, headers={"Authorization": f"Bearer {key}"}) as response:
+            assert response.status in (200, 409), await response.text()
+            return response.status
+
     def check_logprobs(self, prompt, output, weight_versions):
         ids = torch.tensor([prompt + output.token_ids])
         start = len(prompt) - 1
         truth = torch.stack([model(ids).logits[0, start:-1].log_softmax(-1) for model in self.models])
         drawn_by = torch.tensor(weight_versions) % len(self.models)
         gaps = truth[drawn_by, range(len(drawn_by)), output.token_ids] - torch.tensor(output.logprobs)
-        assert gaps.abs().max() < 1e-3, output
+        assert gaps[torch.tensor(weight_versions) >= 0].abs().max() < 1e-3, output
 
     async def sync(self, version):
         """Syncs one version. The transport changes every fifth sync, and a failed sync comes before every tenth."""
@@ -174,6 +205,7 @@ async def soak(syncs, requests, **options):
     started = time.monotonic()
     async with (
         AsyncRolloutClient.launch(models[0], tokenizer=byte_tokenizer(), **options) as client,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()) as http,
         asyncio.TaskGroup() as tasks,
     ):
         (frontend,) = psutil.Process().children()
@@ -184,6 +216,8 @@ async def soak(syncs, requests, **options):
         await client.snapshot(REFERENCE)
         await client.pause()
         askers = [tasks.create_task(run.ask_until_over(random.Random(seed))) for seed in range(requests)]
+        agents = range(requests // REQUESTS_PER_AGENT)
+        askers += [tasks.create_task(run.record_until_over(random.Random(seed), http)) for seed in agents]
         async with asyncio.timeout(120):
             while (await client.status()).waiting < requests or frontend.num_fds() < requests:
                 await asyncio.sleep(0.1)
@@ -205,7 +239,8 @@ async def soak(syncs, requests, **options):
         status = await client.status()
 
     assert (status.running, status.waiting, status.kv_tokens_used) == (0, 0, 0), status
-    assert status.generated_tokens == run.counts["tokens"], (status, run.counts)
+    unseen_tokens = status.generated_tokens - run.counts["tokens"]
+    assert 0 <= unseen_tokens <= run.counts["aborted turns"] * TURN_PARAMS.max_tokens, (status, run.counts)
     counts = ", ".join(f"{count} {name}" for name, count in run.counts.items())
     print(f"Nothing was lost: {counts}, {status.preemptions} preemptions.")
     return readings

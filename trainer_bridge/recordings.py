@@ -7,6 +7,8 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 
+from msgspec.structs import replace
+
 from rollout.client.session import Session
 from rollout.protocol.errors import RolloutError
 from rollout.protocol.outputs import Completion
@@ -106,10 +108,14 @@ class AsyncRecording(_Recording):
         return self._episodes(await asyncio.wrap_future(self._read()))
 
 
+def _open(session: Session, command: OpenRecording) -> Future[OpenedRecording]:
+    return session.submit(replace(command, least_epoch=session.least_epoch()))
+
+
 @contextlib.contextmanager
 def record(session: Session, url: object, command: OpenRecording) -> Iterator[Recording]:
     """Keeps a recording open for as long as the block lasts. `url` is the client's."""
-    recording = Recording(session, url, command, session.submit(command).result())
+    recording = Recording(session, url, command, _open(session, command).result())
     try:
         yield recording
     finally:
@@ -119,7 +125,7 @@ def record(session: Session, url: object, command: OpenRecording) -> Iterator[Re
 
 @contextlib.asynccontextmanager
 async def record_async(session: Session, url: object, command: OpenRecording) -> AsyncIterator[AsyncRecording]:
-    recording = AsyncRecording(session, url, command, await asyncio.wrap_future(session.submit(command)))
+    recording = AsyncRecording(session, url, command, await asyncio.wrap_future(_open(session, command)))
     try:
         yield recording
     finally:

@@ -18,7 +18,6 @@ from rollout.protocol.channel import Channel
 from rollout.protocol.commands import Abort, Command, Generate, Progress, ReplyT, Started
 from rollout.protocol.errors import EngineUnavailable, RolloutError
 from rollout.protocol.outputs import SyncReport
-from rollout.protocol.recordings import OpenRecording
 from rollout.protocol.sync_commands import LastSync, NewVersion, SyncBegin
 
 if TYPE_CHECKING:
@@ -88,8 +87,6 @@ class Session:
 
         if isinstance(command, NewVersion):
             command = replace(command, last_sync=self._last_sync)
-        if isinstance(command, OpenRecording):
-            command = replace(command, least_epoch=self._least_epoch())  # type: ignore[assignment]
         return self._run(call)
 
     def repeat(self, command: Command[None], seconds: float) -> Future[None]:
@@ -129,7 +126,7 @@ class Session:
             if not done.cancelled():
                 deliver(done.exception())
 
-        command = replace(command, least_epoch=self._least_epoch())
+        command = replace(command, least_epoch=self.least_epoch())
         has_named_policies = bool(command.policies)
         quota_counter = None if quota is None else Quota(quota)
         future = self._run(pump)
@@ -144,7 +141,7 @@ class Session:
         self._links = self._links or Links(self)
         return Sync(self, self._links, command(SyncBegin, **begin), transport, group)
 
-    def _least_epoch(self) -> int:
+    def least_epoch(self) -> int:
         """Returns the epoch below which the engine must have been restarted, and so has lost its synced weights."""
         if self._last_sync:
             return self._last_sync.epoch

@@ -1,6 +1,7 @@
 """Puts every route behind one middleware, which checks each request and words each refusal in its route's dialect."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 from typing import Any
@@ -24,7 +25,7 @@ from rollout.server.monitoring.recorder import MONITOR, Monitor
 from rollout.server.monitoring.routes import MONITORING_ROUTES
 from rollout.server.openapi import openapi_document
 from rollout.server.recordings.routes import AGENT_ROUTES, TRAINER_ROUTES
-from rollout.server.recordings.store import RECORDINGS, Recordings
+from rollout.server.recordings.store import MAX_AGENT_BODY_BYTES, RECORDINGS, Recordings
 from rollout.server.request_body import BODY_TIMEOUT, read_body
 from rollout.server.route import Access, Handler, Route, json_reply
 from rollout.server.shared_routes import SHARED_HANDLERS
@@ -103,13 +104,15 @@ async def _check_and_answer(request: web.Request, handler: Handler, access: Acce
     try:
         if access == "recording":
             recording = request.app[RECORDINGS].of_agent(request)
+            request = request.clone(client_max_size=MAX_AGENT_BODY_BYTES)
         else:
             request.app[KEYS].check(request, access)
-        if request.body_exists:
-            await read_body(request)
-        if path in _GENERATING_PATHS:
-            check_room_to_generate(request)
-        response = await handler(request)
+        with recording.open_request() if recording else contextlib.nullcontext():
+            if request.body_exists:
+                await read_body(request)
+            if path in _GENERATING_PATHS:
+                check_room_to_generate(request)
+            response = await handler(request)
     except web.HTTPClientError as error:
         failure = Failure("InvalidRequest", error.text or error.reason)
         response = _refusal(request, failure, error.status)

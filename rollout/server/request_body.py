@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import numpy as np
 from aiohttp import web
 
-from rollout.protocol.codec import MAX_BODY_BYTES
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.sync_commands import SyncPut
 
@@ -25,8 +24,8 @@ def holds_bucket(request: web.Request) -> bool:
 async def read_body(request: web.Request) -> None:
     """Reads a body, after which `request.read` returns it at once."""
     content_length = request.content_length or 0
-    if content_length > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, content_length)
+    if content_length > request.client_max_size:
+        raise web.HTTPRequestEntityTooLarge(request.client_max_size, content_length)
     if not holds_bucket(request):
         await _while_it_comes(request, request.read())
 

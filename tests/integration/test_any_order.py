@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import aiohttp
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -76,6 +77,31 @@ async def read(engine, prompt, params, request_id, streams):
         assert not samples[delta.index].finish_reason, "answered twice"
         samples[delta.index].add(delta)
     return samples
+
+
+async def play_agent(engine, params, path):
+    """Returns the turns of a recorded agent as samples, and why any are missing."""
+    messages = [{"role": "user", "content": "12"}]
+    async with engine.record(params) as recording, aiohttp.ClientSession() as http:
+        for _ in range(2):
+            body = {"input" if path == "/responses" else "messages": messages}
+            async with http.post(
+                recording.base_url + path, json=body, headers={"X-Api-Key": recording.api_key}
+            ) as sent:
+                if not sent.ok:
+                    break
+            messages = (await recording.episodes())[-1].messages + messages[:1]
+            messages = [{"role": message["role"], "content": message["content"]} for message in messages]
+        episodes = await recording.episodes()
+    samples = []
+    for episode in episodes:
+        drawn = [at for at, is_drawn in enumerate(episode.loss_mask) if is_drawn]
+        for turn, start in zip(episode.turns, drawn[::30], strict=True):
+            prompt_ids = episode.prompt_ids + episode.token_ids[:start]
+            samples.append(Sample(request_id="", prompt_index=0, prompt_ids=prompt_ids, seed=0))
+            samples[-1].add(turn)
+    assert len(episodes) <= 1 and (len(samples) == 2) != bool(recording.failures)
+    return samples, recording.failures
 
 
 class Calls(RuleBasedStateMachine):
@@ -157,9 +183,18 @@ class Calls(RuleBasedStateMachine):
             with pytest.raises(InvalidRequest, match="does not exist"):
                 self.call(self.engine.drop_policy(name))
 
+    @rule(params=PARAMS, path=st.sampled_from(["/chat/completions", "/responses", "/messages"]))
+    def record_an_agent(self, params, path):
+        params = SamplingParams(max_tokens=30, ignore_eos=True, temperature=params.temperature, seed=params.seed)
+        request = Request("recorded", params, self.version)
+        request.task = self.loop.create_task(play_agent(self.engine, params, path))
+        request.endings.update(() if self.has_weights else ["refused", "error"])
+        self.requests.append(request)
+
     @initialize(calls=CALLS, stays_busy=st.sampled_from([True, True, False]))
     def start(self, calls, stays_busy):
         self.stays_busy = stays_busy
+        self.record_an_agent(calls[0][1], "/chat/completions")
         self.generate(calls)
         self.sync_models_and_adapters([(1, "recompute", "ipc")])  # later ones often find it paused or asleep
 
@@ -340,9 +375,15 @@ class Calls(RuleBasedStateMachine):
             if request.scored and not request.task.cancelled():
                 self.check_score(request, outcome)
             elif isinstance(outcome, list):
+                assert len(outcome) == request.params.n
                 self.check(request, outcome)
             elif isinstance(outcome, InvalidRequest) and "dropped" in request.endings:  # before the request arrived
                 assert "does not exist" in str(outcome)
+            elif isinstance(outcome, tuple):
+                turns, failures = outcome
+                assert not failures or request.endings != {"length"}, failures
+                self.seen["recorded turns"] += len(turns)
+                self.check(request, turns)
             elif not (request.task.cancelled() or (isinstance(outcome, InvalidState) and "refused" in request.endings)):
                 raise outcome
         self.call(self.until_empty())
@@ -363,7 +404,6 @@ class Calls(RuleBasedStateMachine):
         self.seen["scores"] += 1
 
     def check(self, request, samples):
-        assert len(samples) == request.params.n
         served = request.served or self.served
         for sample in samples:
             versions = sample.weight_versions
@@ -402,7 +442,9 @@ def test_any_order_of_calls_answers_each_request_once_and_truly(setup, device, t
     if device == "cuda" and torch.cuda.device_count() < setup.get("dp_size", 1):
         pytest.skip("needs a GPU for each replica")
     models = [model, other, adapted(tiny_model()), adapted(tiny_model(seed=1), r=3, target_modules=["v_proj"])]
-    options = {"device": device, "threads": 1, "tokenizer": saved(byte_tokenizer(DIGITS + LETTERS), tmp_path)} | setup
+    tokenizer = byte_tokenizer(DIGITS + LETTERS)
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}0{% endfor %}"
+    options = {"device": device, "threads": 1, "tokenizer": saved(tokenizer, tmp_path)} | setup
     search = settings(
         max_examples=int(os.environ.get("ORDERS", 5)),
         stateful_step_count=40,
@@ -420,7 +462,7 @@ def test_any_order_of_calls_answers_each_request_once_and_truly(setup, device, t
             runner.run(engine.close())
     print(seen)
     assert all(seen[name] for name in ("length", "abort", "rebuilt under other weights", "preemptions"))
-    assert seen["constrained"] and seen["named"]
+    assert seen["constrained"] and seen["named"] and seen["recorded turns"]
     if "dp_size" in setup:
         assert seen["samples wait for KV"] > seen["busy"] / 2
 

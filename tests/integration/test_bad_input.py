@@ -28,6 +28,8 @@ pytestmark = pytest.mark.slow
 
 SPARE_BYTES, SECONDS = 2 << 30, 20
 POSTS = sorted({route.path for routes in DIALECTS.values() for route in routes if route.method == "POST"})
+POSTS = [path for path in POSTS if "/v1/v1/" not in path]  # second spellings
+RECORDED = "/recordings/{name}"
 BAD = [None, True, -1, 0, 7, 0.5, -1e308, 1e308, 2**31, 2**63 - 1, 2**64, -(10**30), "", "x\0", "é" * 5000]
 BAD += [[], [[]], [None], {}, {"x": 1}, {"1": 2**70}]
 NOT_FINITE = [float("nan"), float("inf"), float("-inf")]
@@ -52,6 +54,7 @@ def target(tmp_path_factory):
     ):
         server.own_port, server.document = own.getsockname()[1], server.http.get(f"{server.url}/openapi.json").json()
         server.client.update_weights(model, version=0)
+        server.recording = server.http.post(f"{server.url}/recordings/open", json={"params": {"max_tokens": 2}}).json()
         server.client.generate(["warm"], SamplingParams(max_tokens=2, top_p=0.5, repetition_penalty=2))
         for process in (front := psutil.Process(server.pid), *front.children()):
             process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + SPARE_BYTES,) * 2)
@@ -82,6 +85,8 @@ def bystander(target):
 def send(target, path, body, **headers):
     data = body if isinstance(body, bytes) else json.dumps(body)
     headers = {"Content-Type": "application/json", "Accept": "application/json"} | headers
+    headers["X-Api-Key"] = target.recording["api_key"]
+    path = path.replace("{name}", target.recording["recording_id"])
     return target.http.post(target.url + path, data, headers=headers, timeout=SECONDS)
 
 
@@ -107,12 +112,23 @@ def good_bodies(target):
     group = {"master_address": "127.0.0.1", "master_port": target.own_port, "rank_offset": 1, "world_size": 2}
     sglang = {"sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
     echo = {"echo": True, "logprobs": 1}
+    chats = {
+        "/v1/chat/completions": [{"messages": HELLO, "max_tokens": 2}],
+        "/v1/responses": [{"input": HELLO, "max_output_tokens": 2}],
+        "/v1/messages": [
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], "max_tokens": 2}
+        ],
+        "/v1/messages/count_tokens": [{"messages": HELLO}],
+    }
     return {
+        **chats,
+        **{RECORDED + path: bodies for path, bodies in chats.items()},
+        **{f"/recordings/{name}": [{"recording_id": "none"}] for name in ("renew", "read", "close")},
+        "/recordings/open": [{"expires_after": 1}],
         "/generate": [generate, resume, sglang | {"input_ids": [5, 6]}, sglang | {"text": ["Hi"], "stream": True}],
         "/prepare": [{"generate": resume}],
         "/score": [{"sequences": [{"prompt_ids": [5, 6], "token_ids": [7, 8]}]}],
         "/v1/completions": [{"prompt": [5, 6], "max_tokens": 2}, {"prompt": [5, 6], "max_tokens": 0} | echo],
-        "/v1/chat/completions": [{"messages": HELLO, "max_tokens": 2}],
         "/sync/begin": [{"sync_id": "ID", "adapter": {Q: 2}}],
         "/sync/connect": [{"sync_id": "ID", "rendezvous": rendezvous}],
         "/sync/put": [{"sync_id": "ID", "pieces": [PIECE], "data": base64.b64encode(bytes(192)).decode()}],
@@ -168,6 +184,7 @@ def test_every_field_of_every_route_refuses_what_the_document_does_not_allow(tar
     validator = jsonschema.Draft202012Validator(schema | {"components": target.document["components"]})
     # A body that the document allows is sent too, unless it would rightly disturb the bystander or wait for a peer.
     is_harmless = re.search("generate$|score|prepare|completions|begin$|put|commit|disk|distributed|snap|drop", path)
+    is_harmless = is_harmless or re.search("responses|messages|recordings", path)
     for good in good_bodies(target).get(path, [{}]):
         assert validator.is_valid(good)
         is_dialect = "application/msgpack" not in content or "sampling_params" in good
@@ -238,6 +255,9 @@ def test_nesting_has_a_limit(target):
         for path, body in (
             ("/generate", {"prompts": [deep, deep]}),
             ("/v1/chat/completions", {"messages": deep}),
+            (f"{RECORDED}/v1/chat/completions", {"messages": deep}),
+            ("/v1/responses", {"input": "Hi", "tools": [{"type": "function", "name": "f", "parameters": deep[0]}]}),
+            ("/v1/messages", {"messages": HELLO, "tools": [{"name": "f", "input_schema": deep[0]}]}),
             ("/v1/chat/completions", {"messages": HELLO, "tools": deep}),
         ):
             response = send(target, path, body)
@@ -253,6 +273,13 @@ def test_a_huge_text_is_not_tokenised_whole(target):
     assert sample["finish_reason"] == "error" and "max_model_len" in sample["error"]
     response = send(target, "/v1/chat/completions", {"messages": [{"role": "user", "content": text}]})
     assert response.status_code == 400 and "messages" in response.text
+    reply = send(target, f"{RECORDED}/v1/responses", {"input": "Hi"}).json()
+    response = send(
+        target, f"{RECORDED}/v1/responses", {"input": text[: 30 << 20], "previous_response_id": reply["id"]}
+    )
+    assert response.status_code == 400 and "fills the context" in response.text
+    assert send(target, f"{RECORDED}/v1/responses", {"input": text}).status_code == 413
+    target.http.close()
     assert len(send(target, "/generate", {"prompts": [[5]], text: 1}).text) < 5000
 
 
@@ -328,7 +355,8 @@ def test_broken_bodies_on_every_route(target):
             assert send(target, path, body).status_code == 400, (path, body)
         assert send(target, path, b"not gzip", **{"Content-Encoding": "gzip"}).status_code == 400
         target.http.close()  # the server has closed that connection
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n".encode()
+        head = "POST {path} HTTP/1.1\r\nHost: localhost\r\nX-Api-Key: {api_key}\r\n"
+        head = head.format(**target.recording | {"path": path.format(name=target.recording["recording_id"])}).encode()
         assert raw(target, head + b"Content-Length: 300000000\r\n\r\n") == 413
         assert raw(target, head + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n") == 400
     with socket.create_connection(("127.0.0.1", urlsplit(target.url).port)) as connection:  # it leaves no traceback

@@ -20,7 +20,8 @@ from trainer_bridge import RolloutClient
 from trainer_bridge.batches import padded, token_logprobs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TESTED_ELSEWHERE = ("trl.md", "tool-calls.md")  # their code needs a trainer, or a model that calls tools
+# Their code needs a trainer, or a model that calls tools.
+TESTED_ELSEWHERE = ("trl.md", "tool-calls.md", "agents.md")
 
 
 def blocks(page, language="python"):

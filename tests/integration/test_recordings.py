@@ -1,21 +1,25 @@
 """Unmodified agents on real clients, recorded by a real server, and checked against transformers."""
 
 import asyncio
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import aiohttp
 import anthropic
 import numpy as np
 import openai
 import pytest
 import requests
 import torch
-from support import saved, serving, wait_until
+from support import ROOT, saved, serving, wait_until
 from support.agent_model import (
     CHAT_TOOLS,
+    FUNCTIONS,
     NUM_CALLS,
     QUESTION,
+    SCHEMA,
     agent_model,
     agent_tokenizer,
     anthropic_agent,
@@ -28,6 +32,7 @@ from support.families import true_routes
 from rollout import EngineUnavailable, InvalidRequest, InvalidState, SamplingParams
 from rollout.frontend.tool_calls import can_parse
 from rollout.server.app import DIALECTS
+from rollout.server.recordings.store import MAX_OPEN_REQUESTS
 from trainer_bridge import AsyncRolloutClient, RolloutClient
 from trainer_bridge.batches import padded, token_logprobs
 
@@ -45,6 +50,7 @@ AGENTS = {
     "agents sdk over chat": partial(sdk_agent, over_chat=True),
 }
 TOKENIZER = agent_tokenizer()
+FIRST_SAMPLE, RECIPE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +97,7 @@ def ids_of(episode):
 @torch.no_grad()
 def gap(model, episodes, params=PARAMS):
     batch = padded(episodes)
-    return (token_logprobs(model, batch, params) - batch.logprobs).abs().max()
+    return (token_logprobs(model, batch, params, TOKENIZER) - batch.logprobs).abs().max()
 
 
 def num_trained(episodes):
@@ -233,6 +239,42 @@ def test_the_trainers_settings_hold_and_episodes_carry_masks_routes_and_versions
         pass
 
 
+def test_the_trainer_chooses_the_policy(client, model):
+    client.snapshot("old")
+    client.update_weights(newer := agent_model(seed=1))
+    for policy, served in (("old", model), (None, newer)):
+        with client.record(SamplingParams(policy=policy, max_tokens=8)) as recording:
+            api_of(recording).responses.create(model="default" if policy else "old", input="Hi")
+            assert gap(served, recording.episodes()) < 1e-4
+    client.drop_policy("old")
+    with pytest.raises(InvalidRequest, match="old"), client.record(SamplingParams(policy="old")):
+        pass
+
+
+def test_an_agents_constraints_hold_and_the_trainer_can_follow_them(client, model):
+    params = SamplingParams(max_tokens=40, frequency_penalty=1, seed=0)
+    schema = {"enum": [8, 9]}
+    with client.record(params) as recording:
+        claude = anthropic.Anthropic(base_url=recording.base_url, api_key=recording.api_key)
+        tools = [{"name": name, "input_schema": SCHEMA} for name in FUNCTIONS]
+        create = partial(claude.messages.create, model="claude", max_tokens=40, tools=tools)
+        called = create(messages=[QUESTION], tool_choice={"type": "tool", "name": "multiply"}).content
+        result = {"type": "tool_result", "tool_use_id": called[-1].id, "content": "12"}
+        messages = [QUESTION, {"role": "assistant", "content": called}, {"role": "user", "content": [result]}]
+        output_config = {"format": {"type": "json_schema", "schema": schema}}
+        answer = create(messages=messages, tool_choice={"type": "none"}, output_config=output_config)
+        brief = create(messages=messages, thinking={"type": "enabled", "budget_tokens": 1})
+        text = {"format": {"type": "json_schema", "name": "digit", "schema": schema}}
+        response = api_of(recording).responses.create(model="gpt-5", input="Hi", text=text)
+        episodes = recording.episodes()
+
+    assert called[-1].name == "multiply" and brief.content[0].thinking in ("a", "o")
+    assert answer.content[-1].text == response.output_text == "9"
+    assert [len(episode.turns) for episode in episodes] == [2, 2, 1]
+    assert False in episodes[1].turns[1].loss_mask
+    assert gap(model, episodes, params) < 1e-4
+
+
 def test_a_recordings_key_opens_only_its_own_generation(server, client):
     with client.record() as recording, client.record() as other, requests.Session() as http:
         http.headers["Authorization"] = f"Bearer {recording.api_key}"
@@ -295,10 +337,25 @@ def test_memory_is_bounded_and_what_was_recorded_stays(client):
         assert ask(recording, [QUESTION])
 
 
+def test_an_agent_cannot_fill_the_queue(client):
+    async def flood(recording):
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+            post = partial(http.post, f"{recording.base_url}/responses", headers={"X-Api-Key": recording.api_key})
+            sent = [post(json={"input": "Hi", "stream": True}) for _ in range(MAX_OPEN_REQUESTS + 1)]
+            return sorted(response.status for response in await asyncio.gather(*sent))
+
+    client.pause()
+    with client.record(PARAMS) as recording:
+        with pytest.raises(openai.BadRequestError, match="n may be at most"):
+            ask(recording, [QUESTION], n=65)
+        assert asyncio.run(flood(recording)) == [200] * MAX_OPEN_REQUESTS + [429]
+
+
 def test_a_recording_expires_only_without_its_trainer(server, client):
     post = partial(requests.post, headers={"Authorization": f"Bearer {KEY}"}, timeout=20)
     with client.record(expires_after=1) as recording:
         abandoned = post(f"{server.url}/recordings/open", json={"expires_after": 1.3}).json()
+        chat_agent(server.url + abandoned["path"], abandoned["api_key"], max_turns=1)
         wait_until(lambda: time.sleep(0.05) or "turns has expired" in "".join(server.log))
         assert recording.episodes() == []
     read = post(f"{server.url}/recordings/read", json={"recording_id": abandoned["recording_id"]})
@@ -347,6 +404,21 @@ def test_grpo_on_recorded_episodes_learns(follow_template, server, client, model
         assert (most_episodes > 1) == follow_template
 
     asyncio.run(train())
+
+
+@pytest.mark.slow
+def test_the_manuals_recipe_trains_an_agent(folder, capsys, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    exec(RECIPE.replace("Qwen/Qwen3-0.6B", str(folder)).replace("STEPS = 20", "STEPS = 2"), {})
+
+    gaps = re.findall(r"logprob gap (\S+)", capsys.readouterr().out)
+    assert len(gaps) == 2 and max(map(float, gaps)) < 1e-4
+
+
+def test_the_manuals_first_sample_runs(client):
+    names = {"client": client, "run_my_agent": lambda api: chat_agent(api.base_url, api.api_key)}
+    exec(FIRST_SAMPLE, names)
+    assert names["batch"].loss_mask.any()
 
 
 @pytest.mark.slow

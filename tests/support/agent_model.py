@@ -55,7 +55,7 @@ def agent_tokenizer():
 def agent_model(seed=0):
     tokenizer = agent_tokenizer()
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    model = build("qwen3_moe", seed=seed, tie_word_embeddings=False, **ids)
+    model = build("qwen3_moe", seed=seed, tie_word_embeddings=False, moe_intermediate_size=24, **ids)
     embeddings = model.model.embed_tokens.weight.mul_(100)
     logits = torch.zeros(len(FOLLOWERS), len(tokenizer))
     for row, followers in zip(logits, FOLLOWERS.values(), strict=True):

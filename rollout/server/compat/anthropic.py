@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (msgspec copies defaults)
 import asyncio
+import itertools
 import re
 import secrets
 from collections.abc import AsyncIterator, Iterable
@@ -16,7 +17,7 @@ from rollout.protocol.sampling_params import SamplingParams
 from rollout.server.compat.blocks import BlockStep, block_steps, whole_blocks
 from rollout.server.compat.body import Body, read_body
 from rollout.server.compat.chat import Chat, Recorder, start_chat
-from rollout.server.compat.chat_request import ChatRequest, NamedTool, encode_chat
+from rollout.server.compat.chat_request import ChatRequest, NamedTool, encode_chat, tokenizer_of
 from rollout.server.compat.openai.models import policy_named
 from rollout.server.compat.sse import send_named_events
 from rollout.server.route import Route, json_reply
@@ -61,6 +62,10 @@ class BlockMessage(msgspec.Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[Block]
 
+    @property
+    def blocks(self) -> list[Block]:
+        return [TextBlock(self.content)] if isinstance(self.content, str) else self.content
+
 
 class AnthropicTool(msgspec.Struct):
     """A tool that the client runs. Those that Anthropic defines have another `type`, and no schema."""
@@ -79,10 +84,17 @@ class AnthropicToolChoice(msgspec.Struct):
 
 class Thinking(msgspec.Struct):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)] | None = None
+
+
+class OutputFormat(msgspec.Struct):
+    type: Literal["json_schema"]
+    schema: JsonObject
 
 
 class OutputConfig(msgspec.Struct, forbid_unknown_fields=True):
     effort: str | None = None
+    format: OutputFormat | None = None
 
 
 class CountTokensBody(Body, kw_only=True):
@@ -161,12 +173,9 @@ def _input_messages(role: str, blocks: list[Block]) -> list[JsonObject]:
 def _chat_messages(body: CountTokensBody) -> list[JsonObject]:
     system = _BILLING_LINE.sub("", _text_of(body.system))
     messages: list[JsonObject] = [{"role": "system", "content": system}] if system else []
-    for message in body.messages:
-        blocks: list[Block] = [TextBlock(message.content)] if isinstance(message.content, str) else message.content
-        if message.role == "assistant":
-            messages.append(_assistant_message(blocks))
-        else:
-            messages += _input_messages(message.role, blocks)
+    for role, run in itertools.groupby(body.messages, lambda message: message.role):  # Anthropic joins these too
+        blocks = [block for message in run for block in message.blocks]
+        messages += [_assistant_message(blocks)] if role == "assistant" else _input_messages(role, blocks)
     return messages
 
 
@@ -239,7 +248,7 @@ class _MessageBuilder:
         return self._head | {"content": content, **self._ending(), "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[Iterable[JsonObject]]:
-        empty = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        empty: JsonObject = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         yield [{"type": "message_start", "message": empty}]
         async for steps in block_steps(self._chat):
             yield map(_block_event, steps)
@@ -260,6 +269,8 @@ async def create_message(request: web.Request, recorder: Recorder | None = None)
     body = await read_body(request, MessagesBody)
     state = await state_of(request)
     policy = None if recorder else await policy_named(state, body.model)
+    can_reason = tokenizer_of(state).response_format().reasoning is not None  # any other model is within its budget
+    output_format = body.output_config.format
     params = SamplingParams(
         policy=policy,
         max_tokens=body.max_tokens,
@@ -268,6 +279,8 @@ async def create_message(request: web.Request, recorder: Recorder | None = None)
         top_k=body.top_k,
         seed=body.seed,
         stop=tuple(body.stop_sequences),
+        thinking_budget=body.thinking.budget_tokens if body.thinking and can_reason else None,
+        json_schema=output_format.schema if output_format else None,
     )
     chat_request = _chat_request(body, params, body.stream)
     async with start_chat(state, chat_request, recorder) as chat:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import AsyncIterator, Iterable
 from typing import Literal, NamedTuple
 
-from rollout.frontend.response_parser import Event, Reasoning, Text, ToolCall
+from rollout.frontend.response_parser import Event, ToolCall
 from rollout.protocol.errors import InvalidState, RolloutError
 from rollout.protocol.outputs import Completion
 from rollout.server.compat.chat import Chat
@@ -33,10 +33,10 @@ def blocks_of(events: Iterable[Event]) -> list[Event]:
     """Joins each run of reasoning, and each run of text."""
     blocks: list[Event] = []
     for kind, run in itertools.groupby(events, type):
-        if kind in (Reasoning, Text):
-            blocks.append(kind("".join(event.text for event in run)))  # type: ignore[union-attr, call-arg]
-        else:
+        if kind is ToolCall:
             blocks += run
+        else:
+            blocks.append(kind("".join(event.text for event in run)))  # type: ignore[union-attr]
     return blocks
 
 

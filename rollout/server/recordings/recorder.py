@@ -3,12 +3,13 @@
 import asyncio
 import dataclasses
 import secrets
+from typing import Self
 
 from msgspec.structs import replace
 
 from rollout.frontend.chat_template import continues_final_message
 from rollout.protocol.errors import InvalidRequest, RolloutError
-from rollout.protocol.sampling_params import SamplingParams
+from rollout.protocol.sampling_params import GRAMMAR_FIELDS, SamplingParams
 from rollout.server.compat.blocks import require_whole
 from rollout.server.compat.chat import Reply
 from rollout.server.compat.chat_request import (
@@ -29,16 +30,26 @@ _AGENTS_SETTINGS = ("n", "top_logprobs", "skip_special_tokens", "include_stop_st
 _ENDING_VARIABLES = ("add_generation_prompt", "continue_final_message")  # these change no earlier turn
 
 
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
 def turn_params(fixed: SamplingParams, asked: SamplingParams, seed: int | None) -> SamplingParams:
-    """Returns the trainer's settings, with the agent's choice of what is returned. Either may end a turn sooner."""
-    limits = [limit for limit in (fixed.max_tokens, asked.max_tokens) if limit is not None]
+    """Returns the trainer's settings, with the agent's choice of what is returned. Either may end a turn sooner.
+
+    The agent may give a grammar if the trainer has not. A turn keeps its constraints, so the trainer can follow them.
+    """
+    max_tokens = _least(fixed.max_tokens, asked.max_tokens)
+    from_agent = _AGENTS_SETTINGS + (() if fixed.grammar_field else GRAMMAR_FIELDS)
     return replace(
         fixed,
         seed=seed,
-        max_tokens=min(limits, default=None),
+        max_tokens=max_tokens,
+        min_tokens=_least(fixed.min_tokens, max_tokens),
+        thinking_budget=_least(fixed.thinking_budget, asked.thinking_budget),
         stop=(*(fixed.stop or ()), *(asked.stop or ())),
         stop_token_ids=(*(fixed.stop_token_ids or ()), *(asked.stop_token_ids or ())),
-        **{name: getattr(asked, name) for name in _AGENTS_SETTINGS},
+        **{name: getattr(asked, name) for name in from_agent},
     )
 
 
@@ -52,6 +63,16 @@ class RequestRecorder:
         self._prefill = ""  # the start of the reply, if the request gives it
         self._num_unfinished = 1
         self._failure = "The agent left before the reply ended"  # unless a sample shows another cause
+
+    def __enter__(self) -> Self:
+        self._recording.drawing.add(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Tells the trainer of a reply that has broken off. The middleware tells it of an error that is raised."""
+        self._recording.drawing.discard(self)
+        if self._num_unfinished and not isinstance(error, Exception):
+            self._recording.note_failure(self._failure)
 
     def adjust(self, request: ChatRequest) -> ChatRequest:
         if request.params.n > MAX_CHOICES:
@@ -85,11 +106,8 @@ class RequestRecorder:
         turn = self._recording.tree.add(self._prompt, reply.sample, message)
         self._recording.count_bytes(turn.num_bytes)
         self._num_unfinished -= 1
-
-    def note_if_unfinished(self) -> None:
-        """Tells the trainer if the request has ended before all its replies were recorded."""
-        if self._num_unfinished:
-            self._recording.note_failure(self._failure)
+        if not self._num_unfinished:
+            self._recording.drawing.discard(self)
 
     def _read(self, request: ChatRequest) -> tuple[TemplateInputs, Conversation]:
         """Returns what the template gets, and the conversation before the reply."""

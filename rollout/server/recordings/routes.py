@@ -1,13 +1,13 @@
 """The routes of recordings: the trainer's, which are native, and the agent's, which are those of the chat APIs."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from rollout.protocol.commands import Generate, Prepare
+from rollout.protocol.commands import Generate, GetStatus, Prepare
+from rollout.protocol.policies import unknown_policy_error
 from rollout.protocol.recordings import (
     CloseRecording,
     OpenedRecording,
@@ -40,6 +40,10 @@ async def _open(request: web.Request) -> web.Response:
     if state.engine.epoch < command.least_epoch:
         raise restarted_error()
     await state.engine.call(Prepare(generate=Generate(prompts=[[0]], params=command.params)))  # which checks them
+    if (policy := command.params.policy) is not None:
+        policies = (await state.engine.call(GetStatus())).policies
+        if policy not in policies:
+            raise unknown_policy_error(policy, policies)
     recordings = request.app[RECORDINGS]
     recording_id = recordings.open(command)
     path = _BASE_PATH.format(name=recording_id)
@@ -66,18 +70,10 @@ async def _close(request: web.Request) -> web.Response:
 
 
 async def _record(handler: RecordedHandler, request: web.Request) -> web.StreamResponse:
-    """Runs an agent's request. The middleware notes a refusal, and this notes a reply that breaks off."""
     state = await state_of(request)
     recording = request.app[RECORDINGS].of_agent(request)
-    recorder = RequestRecorder(state, recording)
-    with recording.open_request():
-        try:
-            response = await handler(request, recorder)
-        except asyncio.CancelledError:
-            recorder.note_if_unfinished()
-            raise
-    recorder.note_if_unfinished()
-    return response
+    with recording.room_for_turn(len(await request.read())), RequestRecorder(state, recording) as recorder:
+        return await handler(request, recorder)
 
 
 async def _create_response(request: web.Request, recorder: RequestRecorder) -> web.StreamResponse:

@@ -20,6 +20,7 @@ from rollout.server.recordings.turn_tree import TurnTree
 log = logging.getLogger("rollout")
 
 MAX_OPEN_REQUESTS = 256  # of one recording
+MAX_AGENT_BODY_BYTES = 32 << 20
 _EMPTY_RECORDING_BYTES = 8192
 _MAX_FAILURES = 16  # different ones
 _LONGEST_FAILURE = 300
@@ -48,6 +49,7 @@ class Recording:
         self.api_key = secrets.token_urlsafe()
         self.tree = TurnTree()
         self.responses = ResponseStore(self.count_bytes)
+        self.drawing: set[object] = set()  # the recorders whose replies have not all ended
         self._memory = memory
         self._num_bytes = 0
         self._num_seeds = 0
@@ -75,10 +77,7 @@ class Recording:
 
     @contextlib.contextmanager
     def open_request(self) -> Iterator[None]:
-        """Admits a request of the agent's. The limits apply before a turn is drawn, so no drawn turn is dropped."""
-        if self._num_bytes >= self.settings.max_bytes:
-            raise InvalidRequest(f"The recording is full: its max_bytes is {self.settings.max_bytes}")
-        self._memory.require_room()
+        """Admits a request of the agent's, which is cancelled if the recording is closed meanwhile."""
         if len(self._requests) >= MAX_OPEN_REQUESTS:
             raise QueueFull(f"A recording may have at most {MAX_OPEN_REQUESTS} open requests")
         task = asyncio.current_task()
@@ -90,6 +89,18 @@ class Recording:
         finally:
             self._requests.remove(task)
 
+    @contextlib.contextmanager
+    def room_for_turn(self, request_bytes: int) -> Iterator[None]:
+        """Counts a request's body while it runs. The limits apply before it does, so no drawn turn is dropped."""
+        if self._num_bytes >= self.settings.max_bytes:
+            raise InvalidRequest(f"The recording is full: its max_bytes is {self.settings.max_bytes}")
+        self._memory.require_room()
+        self.count_bytes(request_bytes)
+        try:
+            yield
+        finally:
+            self.count_bytes(-request_bytes)
+
     def note_failure(self, cause: str) -> None:
         """Counts a request that has left no turn, for the trainer to read."""
         cause = cause[:_LONGEST_FAILURE]
@@ -98,7 +109,7 @@ class Recording:
         self._failures[cause] += 1
 
     async def read(self) -> Recorded:
-        failures = self._failures + Counter({"The request was still running": len(self._requests)})
+        failures = self._failures + Counter({"The request was still running": len(self.drawing)})
         turns = list(self.tree.turns)
         return Recorded(await asyncio.to_thread(lambda: [turn.recorded() for turn in turns]), dict(failures))
 
@@ -149,9 +160,9 @@ class Recordings:
 
     def _expire(self, recording_id: str) -> None:
         recording = self._open[recording_id]
-        num_turns = len(recording.tree.turns)
-        idle_seconds = recording.settings.expires_after
-        log.warning("A recording with %d turns has expired, after %g s without a call", num_turns, idle_seconds)
+        if num_turns := len(recording.tree.turns):
+            idle_seconds = recording.settings.expires_after
+            log.warning("A recording with %d turns has expired, after %g s without a call", num_turns, idle_seconds)
         self.close(recording_id)
 
 

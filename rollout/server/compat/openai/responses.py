@@ -45,7 +45,13 @@ class ReasoningOptions(msgspec.Struct):
 
 
 class TextFormat(msgspec.Struct):
-    type: Literal["text"] = "text"
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema: JsonObject | None = None
+
+    def json_schema(self) -> JsonObject | None:
+        if (self.type == "json_schema") != (self.schema is not None):
+            raise InvalidRequest("text.format needs a schema if its type is json_schema, and otherwise takes none")
+        return {"type": "object"} if self.type == "json_object" else self.schema
 
 
 class TextOptions(msgspec.Struct):
@@ -106,7 +112,11 @@ def _chat_request(body: ResponsesBody, earlier_items: list[Item]) -> ChatRequest
         variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
     choice = body.tool_choice
     params = SamplingParams(
-        max_tokens=body.max_output_tokens, temperature=body.temperature, top_p=body.top_p, seed=body.seed
+        max_tokens=body.max_output_tokens,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        seed=body.seed,
+        json_schema=body.text.format.json_schema(),
     )
     return ChatRequest(
         messages=messages,
