@@ -19,7 +19,6 @@ from support.agent_model import (
     FUNCTIONS,
     NUM_CALLS,
     QUESTION,
-    SCHEMA,
     agent_model,
     agent_tokenizer,
     anthropic_agent,
@@ -252,12 +251,16 @@ def test_the_trainer_chooses_the_policy(client, model):
 
 
 def test_an_agents_constraints_hold_and_the_trainer_can_follow_them(client, model):
-    params = SamplingParams(max_tokens=40, frequency_penalty=1, seed=0)
+    params = SamplingParams(max_tokens=200, frequency_penalty=1, seed=0)
     schema = {"enum": [8, 9]}
     with client.record(params) as recording:
         claude = anthropic.Anthropic(base_url=recording.base_url, api_key=recording.api_key)
-        tools = [{"name": name, "input_schema": SCHEMA} for name in FUNCTIONS]
-        create = partial(claude.messages.create, model="claude", max_tokens=40, tools=tools)
+        tools = [
+            {"name": name, "input_schema": {"type": "object", "additionalProperties": False}} for name in FUNCTIONS
+        ]
+        create = partial(
+            claude.messages.create, model="claude", max_tokens=200, tools=tools, thinking={"type": "adaptive"}
+        )
         called = create(messages=[QUESTION], tool_choice={"type": "tool", "name": "multiply"}).content
         result = {"type": "tool_result", "tool_use_id": called[-1].id, "content": "12"}
         messages = [QUESTION, {"role": "assistant", "content": called}, {"role": "user", "content": [result]}]
@@ -360,6 +363,12 @@ def test_a_recording_expires_only_without_its_trainer(server, client):
         assert recording.episodes() == []
     read = post(f"{server.url}/recordings/read", json={"recording_id": abandoned["recording_id"]})
     assert read.status_code == 400 and "expired" in read.text
+
+
+def test_a_server_that_has_lost_the_trainers_weights_opens_no_recording(server, client):
+    body = {"least_epoch": client.status().epoch + 1}
+    refusal = requests.post(f"{server.url}/recordings/open", json=body, headers={"X-Api-Key": KEY}, timeout=20)
+    assert refusal.status_code == 409 and "restarted" in refusal.text
 
 
 async def record_agents(client, num_agents, seed, **options):

@@ -179,7 +179,9 @@ def test_other_templates_continue_after_calls_and_answers(template, tmp_path):
             sample = Sample(request_id="", prompt_index=0, prompt_ids=ids, seed=0, finish_reason="length")
             sample.token_ids, sample.logprobs, sample.weight_versions = [number], [-1.0], [0]
             recorder.drawn(SimpleNamespace(sample=sample, message=message))
-            role = {"role": "tool", "tool_call_id": message.tool_calls[0].id} if message.tool_calls else {"role": "user"}
+            role = (
+                {"role": "tool", "tool_call_id": message.tool_calls[0].id} if message.tool_calls else {"role": "user"}
+            )
             messages += [message.to_dict(), role | {"content": f"answer {number}"}]
         return episodes_of((await recording.read()).turns)
 

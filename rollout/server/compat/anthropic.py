@@ -248,7 +248,12 @@ class _MessageBuilder:
         return self._head | {"content": content, **self._ending(), "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[Iterable[JsonObject]]:
-        empty: JsonObject = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        empty: JsonObject = self._head | {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
         yield [{"type": "message_start", "message": empty}]
         async for steps in block_steps(self._chat):
             yield map(_block_event, steps)
