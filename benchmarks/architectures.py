@@ -1,7 +1,8 @@
 """`group` and `turns` on random models with recurrent states or sliding windows, beside vLLM or transformers.
 
 Both sides compute in float32, on the same checkpoint in bfloat16 and the same requests. transformers' `generate` is
-the peer of the general path, and of Qwen3.5, which vLLM's CPU build runs only in bfloat16.
+the peer of the general path, and of Qwen3.5, which vLLM's CPU build runs only in bfloat16. On two cores, the whole
+takes some minutes with `--shrink 4`.
 """
 
 import argparse

@@ -21,7 +21,7 @@ class Rows(NamedTuple):
 
     cache: int
     start: int
-    stop: int
+    stop: int | None
 
 
 def _is_container(node: Any) -> bool:

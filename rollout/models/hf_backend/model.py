@@ -1,5 +1,6 @@
 """Runs transformers' own modelling code on our weights, matrix products and paged attention."""
 
+import logging
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -16,11 +17,13 @@ from rollout.models.hf_backend.matrix import Matrix
 from rollout.models.hf_backend.meta_model import ParamRef, build_meta_model, param_refs
 from rollout.models.hf_backend.step_runner import Step, StepRunner
 from rollout.models.hf_backend.tensor_parallel import plan_splits, split_product
-from rollout.models.hf_backend.trace import Trace
+from rollout.models.hf_backend.trace import Batching, Trace
 from rollout.models.hf_backend.weights import WeightDeclarer
 from rollout.models.sharding import Shard
 from rollout.sync.checkpoint.skeleton import head_of
 from rollout.weights import integers
+
+log = logging.getLogger(__name__)
 
 _STEP_TOKENS_WITH_STATES = 512  # transformers' scans and eager attention allocate tokens x context x heads
 
@@ -98,6 +101,11 @@ class TransformersModel(Model):
 
     def _start(self, ctx: ForwardContext) -> StepRunner:
         """Builds the model that runs, with the buffers that it computes in the backend's dtype and on its device."""
+        if self._trace.strategy.batching is Batching.RECOMPUTE:
+            log.warning(
+                "This model's cache disagrees with its forward pass, so each step computes its samples from their "
+                "first token. That is very slow. A newer transformers may not need it"
+            )
         self._model = build_meta_model(self.config.transformers_config, ctx.ops.activation_dtype)
         self._refs = list(param_refs(self._model))
         for ref in self._refs:

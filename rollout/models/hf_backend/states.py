@@ -70,6 +70,8 @@ class StateStore:
             self._settle(self._copy(states), states)
 
     def _copy(self, states: Sequence[int]) -> StackedCache:
+        if len(states) == 1 and self._homes[states[0]].size == 1:  # whole, as some caches have samples on another axis
+            return StackedCache(caches.stack([self._homes[states[0]].cache], [Rows(0, 0, None)]), 1)
         indices: dict[StackedCache, int] = {}
         spans: list[Rows] = []
         for state in states:
