@@ -4,6 +4,7 @@ llguidance cannot be interrupted, and a small grammar can keep it busy for minut
 compiles only grammars that the other process has survived. Run as a program, this module is that process.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import resource
@@ -12,12 +13,15 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from rollout.constraints.grammars import GrammarCompiler, GrammarError, raise_if_failed
+from rollout.constraints.grammars import GrammarCompiler, GrammarError, grammar_of, raise_if_failed
 from rollout.protocol.constraints import GrammarVocabulary
 from rollout.protocol.errors import EngineUnavailable
+from rollout.protocol.sampling_params import SamplingParams
 
 MAX_COMPILE_SECONDS = 1  # of CPU time, so that a busy machine refuses no more than an idle one
 _STACK_BYTES = 2**21  # less than any of the engine's threads has
@@ -29,40 +33,44 @@ _CAUSES = {
 }
 
 
-def _digest(grammar: str) -> bytes:
-    return hashlib.blake2b(grammar.encode(), digest_size=16).digest()
-
-
 class GrammarChecker:
-    """Owns the other process, which it starts when that is needed, and the verdicts so far."""
+    """Owns the other process, which it starts when that is needed, and the verdicts so far. An event loop calls it."""
 
-    def __init__(self, vocabulary: GrammarVocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, get_vocabulary: Callable[[], GrammarVocabulary]) -> None:
+        self._get_vocabulary = get_vocabulary
+        self._thread = ThreadPoolExecutor(1, "rollout-grammar-checks")
         self._process: subprocess.Popen[bytes] | None = None
         self._problems: dict[bytes, str] = {}  # by digest, oldest first
-        self._lock = threading.Lock()
+        self._is_closed = False
 
-    def problem_with(self, grammar: str) -> str:
-        """Returns why a grammar cannot be used, or "" if it can. It blocks, and any thread may call it."""
-        digest = _digest(grammar)
-        with self._lock:
-            if digest not in self._problems:
-                if len(self._problems) == _REMEMBERED_GRAMMARS:
-                    del self._problems[next(iter(self._problems))]
-                self._problems[digest] = self._ask(grammar)
-            return self._problems[digest]
+    async def problem_with(self, name: str, text: str) -> str:
+        """Returns why the field `name` of `SamplingParams` cannot have this text, or "" if it can."""
+        digest = hashlib.blake2b(f"{name} {text}".encode(), digest_size=16).digest()
+        if (problem := self._problems.get(digest)) is not None:
+            return problem
+        return await asyncio.wrap_future(self._thread.submit(self._judge, digest, name, text))
 
     def close(self) -> None:
+        self._is_closed = True
         if process := self._process:
             process.kill()
             process.wait()
 
+    def _judge(self, digest: bytes, name: str, text: str) -> str:
+        if self._is_closed:
+            raise EngineUnavailable("The engine has stopped")
+        if digest not in self._problems:  # or a call that was ahead of this one had the same grammar
+            if len(self._problems) == _REMEMBERED_GRAMMARS:
+                del self._problems[next(iter(self._problems))]
+            self._problems[digest] = self._ask(grammar_of(SamplingParams(**{name: text})))  # type: ignore[arg-type]
+        return self._problems[digest]
+
     def _ask(self, grammar: str) -> str:
         lines = [grammar.encode()]  # which is JSON, and so one line
         if self._process is None or self._process.poll() is not None:
+            lines.insert(0, msgspec.json.encode(self._get_vocabulary()))
             command = [sys.executable, "-P", "-m", __name__]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
-            lines.insert(0, msgspec.json.encode(self._vocabulary))
         process = self._process
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):

@@ -1,6 +1,5 @@
 """Works out a request's `Constraint` from its parameters, its prompt and the way in which the model reasons."""
 
-import asyncio
 import functools
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,7 +8,6 @@ from rollout.constraints.checker import GrammarChecker
 from rollout.constraints.grammars import grammar_of, vocabulary_of
 from rollout.frontend.response_parser import open_region
 from rollout.frontend.tokenizer import Tokenizer
-from rollout.protocol.commands import Generate
 from rollout.protocol.constraints import Constraint, GrammarVocabulary
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.sampling_params import SamplingParams
@@ -44,29 +42,23 @@ class ConstraintBuilder:
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._checker: GrammarChecker | None = None
-        self._checking_lock = asyncio.Lock()
+        self._checker = GrammarChecker(lambda: self.vocabulary)
 
     @functools.cached_property
     def vocabulary(self) -> GrammarVocabulary:
         assert self._tokenizer
         return vocabulary_of(self._tokenizer.transformers_tokenizer)
 
-    async def check_grammars(self, command: Generate) -> None:
-        """Raises InvalidRequest unless each grammar can be used. Calls without a grammar never wait for this."""
-        with_grammars = [params for params in command.all_params if params.grammar_field]
-        if with_grammars and command.scored_ids is None:
-            async with self._checking_lock:
-                await asyncio.to_thread(self._check, with_grammars)
-
-    async def wait_for_checks(self) -> None:
-        """Returns once the calls that are being checked have moved on, so that an abort cannot overtake them."""
-        async with self._checking_lock:
-            pass
+    async def check(self, grammars: list[tuple[str, str]]) -> None:
+        """Raises InvalidRequest unless each of `Generate.grammars` can be used. Calls take turns at that."""
+        for name, text in grammars:
+            if not self._tokenizer:
+                raise InvalidRequest(f"{name} needs a tokenizer, and the model has none. Set the `tokenizer` option")
+            if problem := await self._checker.problem_with(name, text):
+                raise InvalidRequest(f"{name} cannot be used: {problem}")
 
     def close(self) -> None:
-        if self._checker:
-            self._checker.close()
+        self._checker.close()
 
     def build(self, prompt_ids: list[int], params: SamplingParams, stop_ids: set[int]) -> Constraint | None:
         """Returns None if every token is always allowed."""
@@ -104,16 +96,6 @@ class ConstraintBuilder:
             reasoning_start=() if is_reasoning else reasoning.start,
             reasoning_end=reasoning.end + answer_start,
         )
-
-    def _check(self, all_params: list[SamplingParams]) -> None:
-        for params in set(all_params):
-            if not self._tokenizer:
-                raise InvalidRequest(
-                    f"{params.grammar_field} needs a tokenizer, and the model has none. Set the `tokenizer` option"
-                )
-            self._checker = self._checker or GrammarChecker(self.vocabulary)
-            if problem := self._checker.problem_with(grammar_of(params)):
-                raise InvalidRequest(f"{params.grammar_field} cannot be used: {problem}")
 
     @functools.cached_property
     def _reasoning(self) -> _Reasoning | None:

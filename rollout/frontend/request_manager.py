@@ -115,7 +115,8 @@ class RequestManager:
         """Yields a call's events. Closing the generator early aborts what is unfinished."""
         call = _Call(OutputStream(self._tracker), streams_tokens=command.stream == "tokens")
         try:
-            await self._constraints.check_grammars(command)
+            if grammars := command.grammars:
+                await self._tracker.before_submission(self._constraints.check(grammars), command.request_ids)
             async with self._tracker.submission_lock:
                 requests = await self._tokenize(command)
                 submit = Submit(self._register(call, requests), command.refuse_if_asleep, command.least_epoch)
@@ -130,7 +131,7 @@ class RequestManager:
 
     async def prepare(self, command: Generate) -> Started:
         """Returns the `Started` that `generate` would yield, and runs nothing."""
-        await self._constraints.check_grammars(command)
+        await self._constraints.check(command.grammars)
         requests = await self._tokenize(command)
         for request in requests:
             for sample in request.samples:
@@ -140,7 +141,7 @@ class RequestManager:
 
     async def abort(self, request_ids: list[str] | None) -> None:
         """Has the engine core finish these requests, or all. Their last deltas come the usual way."""
-        await self._constraints.wait_for_checks()
+        await self._tracker.wait_for_checks(request_ids)
         async with self._tracker.submission_lock:
             aborted = self._workers.ask_core(Cancel(self._running_sample_ids(request_ids)))
         await aborted

@@ -6,7 +6,7 @@ use, and the shapes stated here are of those rows.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -29,7 +29,8 @@ from rollout.kernels.specs import (
 )
 
 
-class SplitProgram(NamedTuple):
+@dataclass(frozen=True)
+class SplitProgram:
     """A step's program whose two parts can also be launched one at a time."""
 
     layers: Callable[[], None]

@@ -72,6 +72,12 @@ class Generate(Command[None]):
         return self.params if isinstance(self.params, list) else [self.params]
 
     @property
+    def grammars(self) -> list[tuple[str, str]]:
+        """The distinct grammars that it draws under, each as the name of a field of `SamplingParams` and its text."""
+        named = ((params, params.grammar_field) for params in self.all_params if self.scored_ids is None)
+        return list(dict.fromkeys((name, getattr(params, name)) for params, name in named if name))
+
+    @property
     def policies(self) -> set[str]:
         """The named policies that it asks for."""
         return {each.policy for each in self.all_params if each.policy is not None}

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter
-from typing import Self
+from collections.abc import Coroutine
+from typing import Any, Self
 
 from rollout.protocol.commands import Progress
 from rollout.protocol.errors import InvalidRequest, RolloutError, some_of
@@ -15,13 +16,30 @@ class RequestTracker:
 
     An abort must not overtake its request: it would find nothing to abort, and the request would then run in full.
     So a call holds `submission_lock` from before it is tokenised until it is submitted, and an abort takes the same
-    lock before it looks for its requests.
+    lock before it looks for its requests. Checking a grammar can take a second, so that comes before the lock, and
+    holds up only the aborts that are meant for its call.
     """
 
     def __init__(self) -> None:
         self.submission_lock = asyncio.Lock()
         self.num_unfinished = 0
         self._unfinished: Counter[str] = Counter()  # samples, by request id
+        self._checks: dict[asyncio.Task[object], list[str]] = {}  # each with the ids that its call has chosen
+
+    async def before_submission(self, check: Coroutine[Any, Any, object], request_ids: list[str] | None) -> None:
+        """Runs a slow check of a call, which must ask for `submission_lock` straight afterwards."""
+        task = asyncio.create_task(check)
+        self._checks[task] = request_ids or []
+        try:
+            await task
+        finally:
+            del self._checks[task]
+
+    async def wait_for_checks(self, request_ids: list[str] | None) -> None:
+        """Returns once these requests, or all, have passed `before_submission` and are in line for the lock."""
+        wanted = set(request_ids or ())
+        if tasks := [task for task, ids in self._checks.items() if request_ids is None or wanted.intersection(ids)]:
+            await asyncio.wait(tasks)
 
     def is_running(self, request_id: str) -> bool:
         return request_id in self._unfinished

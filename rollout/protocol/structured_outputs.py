@@ -20,7 +20,7 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
     grammar: str | None = None
 
     def to_fields(self) -> dict[str, Any]:
-        given = [{"json_schema": self.json}, {"regex": self.regex}, {"grammar": self.grammar}]
+        given: list[dict[str, Any]] = [{"json_schema": self.json}, {"regex": self.regex}, {"grammar": self.grammar}]
         if self.json_object:
             given.append({"json_schema": _ANY_OBJECT})
         if self.choice:

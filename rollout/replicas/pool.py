@@ -11,6 +11,7 @@ from rollout.protocol import commands, recordings, sync_commands
 from rollout.protocol.commands import Command, Generate, Progress, ReplyT, Started
 from rollout.protocol.errors import EngineUnavailable, RolloutError, asleep_error, sleep_during_sync_error
 from rollout.protocol.outputs import ReplicaStatus, Status
+from rollout.protocol.sampling_params import SamplingParams
 from rollout.protocol.versions import restarted_error
 from rollout.replicas.recordings import RecordingRouter
 from rollout.replicas.replica_set import Opener, Replica, ReplicaSet
@@ -72,6 +73,8 @@ class Pool:
 
     async def generate(self, command: Generate) -> AsyncGenerator[Started | Progress]:
         """Has any replica tokenise the call, and then routes its requests."""
+        if grammars := command.grammars:
+            await self._tracker.before_submission(self._check_grammars(grammars), command.request_ids)
         async with self._tracker.submission_lock:
             await self._check_generation(command)
             prepared = await self._on_any(commands.Prepare(generate=command))
@@ -110,6 +113,7 @@ class Pool:
             case sync_commands.DropPolicy():
                 return await self._drop_policy(command)
             case commands.Abort():
+                await self._tracker.wait_for_checks(command.request_ids)
                 async with self._tracker.submission_lock:
                     await self._router.prepare_abort(command.request_ids)
                 return await self._on_all(command)
@@ -120,6 +124,11 @@ class Pool:
                 may_go_unread(change)
                 return await asyncio.shield(change)  # a caller that leaves must not part the replicas
         raise TypeError(f"{type(command).__name__} is not a command for `call`")
+
+    async def _check_grammars(self, grammars: list[tuple[str, str]]) -> None:
+        """Has a replica check these grammars, so that preparing their call takes no time for that."""
+        params = [SamplingParams(**{name: text}) for name, text in grammars]  # type: ignore[arg-type]
+        await self._on_any(commands.Prepare(generate=Generate(prompts=[[0]] * len(params), params=params)))
 
     async def _check_generation(self, command: Generate) -> None:
         """Refuses what one engine would. It asks the replicas again first, as their last statuses may be old."""

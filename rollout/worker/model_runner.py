@@ -152,7 +152,9 @@ class ModelRunner:
         after: Callable[[], None] = partial(self._copy_outputs, step, results)
         if step.awaits_masks:
             # A CPU's graph is in one piece, since its cores could not compute masks while they run the layers.
-            program, self._awaiting_masks = program if isinstance(program, SplitProgram) else (_do_nothing, program)
+            parts = program if isinstance(program, SplitProgram) else SplitProgram(_do_nothing, program)
+            program = parts.layers
+            self._awaiting_masks = parts.head
             after = _do_nothing
         # The backend calls these three, since on the CPU they must wait until the step before has ended.
         wait = self.ops.launch(partial(self._load_inputs, step, results), program, after)

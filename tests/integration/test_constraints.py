@@ -1,5 +1,6 @@
 """Grammars, min_tokens, the thinking budget, biases, penalties and entropy, on a model that reasons."""
 
+import asyncio
 import json
 import re
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from support import bits, gaps, saved, tiny_model, true_distributions
 from support.chat_models import chat_tokenizer
 
-from rollout import Engine, InvalidRequest, SamplingParams
+from rollout import AsyncEngine, Engine, InvalidRequest, SamplingParams
 from trainer_bridge.batches import packed, padded, token_logprobs
 from trainer_bridge.episodes import Episode
 from trainer_bridge.parity import check_parity
@@ -183,6 +184,26 @@ def test_samples_keep_their_bits_through_preemption_and_replicas_and_obey_on_two
         samples, all_params = mixed_batch(engine)
     for index, params in enumerate(all_params):
         assert largest_gap(samples[4 * index : 4 * index + 4], params) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dp_size", [1, 2])
+def test_a_grammar_that_is_being_checked_holds_up_only_its_own_abort(folder, dp_size):
+    async def run():
+        async with AsyncEngine(folder, device="cpu", dp_size=dp_size, threads=1) as engine:
+            refused = asyncio.create_task(engine.generate(["a"], SamplingParams(regex="a?" * 60_000)))
+            endless = SamplingParams(regex="a{4000}")
+            aborted = asyncio.create_task(engine.generate(["a"], endless, ["endless"]))
+            await asyncio.sleep(0.05)
+            await engine.generate(["a"], SamplingParams(max_tokens=2), ["plain"])
+            await engine.abort(["plain"])
+            assert not refused.done()
+            await engine.abort(["endless"])
+            assert (await aborted)[0].finish_reason == "abort"
+            with pytest.raises(InvalidRequest, match="too complex"):
+                await refused
+
+    asyncio.run(run())
 
 
 LINKS = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(2000)} | {"d2000": {}}
