@@ -42,7 +42,7 @@ FOR_USERS = {
     *("/v1/models/{name}", "/metrics", "/history", "/openapi.json", "/ready", "/health_generate", "/get_load"),
     *("/v1/loads", "/model_info", "/server_info", "/weight_version"),
     *("/get_model_info", "/get_server_info", "/get_weight_version"),
-    *("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+    *("/score", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
     *("/recordings/open", "/recordings/renew", "/recordings/read", "/recordings/close"),
 }
 ENDLESS = {"ignore_eos": True, "n": 2, "top_k": 200}
@@ -97,7 +97,7 @@ def test_every_registered_route_needs_its_key_and_shows_none(guarded, admin):
             allowed = set()
         for key in (None, "wrong", API, ADMIN):
             body = {"nonsense": 1} if key == ADMIN else {}  # or it would pause, sleep and so on
-            response = ask(guarded, method, path, key, json=body)
+            response = ask(guarded, method, path.replace("{name}", "any"), key, json=body)
             assert (response.status_code != 401) == (key in allowed), (method, path, key)
             assert "secret" not in response.text + str(response.headers)
     assert not admin.status().paused

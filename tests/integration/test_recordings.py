@@ -14,18 +14,8 @@ import pytest
 import requests
 import torch
 from support import ROOT, saved, serving, wait_until
-from support.agent_model import (
-    CHAT_TOOLS,
-    FUNCTIONS,
-    NUM_CALLS,
-    QUESTION,
-    agent_model,
-    agent_tokenizer,
-    anthropic_agent,
-    chat_agent,
-    responses_agent,
-    sdk_agent,
-)
+from support.agent_loops import NUM_CALLS, anthropic_agent, chat_agent, responses_agent, sdk_agent
+from support.agent_model import CHAT_TOOLS, FUNCTIONS, QUESTION, agent_model, agent_tokenizer
 from support.families import true_routes
 
 from rollout import EngineUnavailable, InvalidRequest, InvalidState, SamplingParams
