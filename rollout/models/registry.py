@@ -68,7 +68,7 @@ def _eos_ids(folder: Path, config: Any, text_config: Any) -> list[int]:
     generation_config = json.loads(file.read_bytes()) if file.exists() else {}
     stated = [generation_config.get("eos_token_id")]
     stated += [getattr(part, "eos_token_id", None) for part in (config, text_config)]
-    eos = next((ids for ids in stated if ids is not None), [])
+    eos: int | list[int] = next((ids for ids in stated if ids is not None), [])
     return [eos] if isinstance(eos, int) else list(eos)
 
 
