@@ -47,7 +47,8 @@ def _add_unannotated_rules(components: JsonObject, types: list[Any]) -> None:
     for kind in types:
         if isinstance(kind, type) and issubclass(kind, Body):
             properties = components[kind.__name__]["properties"]
-            properties |= {name: {"const": value} for name, value in kind.neutral_values.items()}
+            for name, value in kind.neutral_values.items():
+                properties.setdefault(name, {"const": value})  # a subclass may honour the field after all
             properties |= {name: {} for name in sorted(kind.ignored_fields)}
 
 

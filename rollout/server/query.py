@@ -1,10 +1,10 @@
 """The query parameters of the native routes. vLLM has routes of the same names, and its clients send these."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from rollout.protocol.commands import Abort, Command, FlushCache, Pause, Sleep
 from rollout.protocol.errors import InvalidRequest
-from rollout.protocol.scoring import ScoreSequences
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _CHOICES: dict[type, dict[str, tuple[str, ...]]] = {
@@ -15,7 +15,7 @@ _CHOICES: dict[type, dict[str, tuple[str, ...]]] = {
 _WITHOUT_EFFECT: dict[type, set[str]] = {FlushCache: {"timeout"}}
 
 
-def check_query(kind: type[Command | ScoreSequences], query: Mapping[str, str]) -> None:
+def check_query(kind: type[Any], query: Mapping[str, str]) -> None:
     """Refuses a parameter that would be ignored."""
     choices = _CHOICES.get(kind, {})
     for name, value in query.items():

@@ -7,6 +7,7 @@ import re
 import resource
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ import psutil
 import pytest
 import requests
 from support import PIPES, PROMPTS, assert_serves, free_port, generating, running, serving, tiny_model, wait_until
+from support.score_checks import assert_scores_truth
 
 from rollout import Adapter, InvalidState, SamplingParams
 from trainer_bridge import AsyncRolloutClient, RolloutClient
@@ -99,6 +101,17 @@ def proxy_that_never_hangs_up(url):
                     each.shutdown(socket.SHUT_RDWR)
     for each in connections:
         each.close()
+
+
+def test_scores_that_find_the_queue_full_are_sent_again(cramped, model):
+    with RolloutClient(cramped.url) as client, ThreadPoolExecutor(1) as pool:
+        client.pause()
+        filling = client.stream([[5]], SamplingParams(n=MAX_QUEUE, max_tokens=1))
+        scoring = pool.submit(assert_scores_truth, client, model, [([5, 6], [7, 8]), ([9], [4])])
+        time.sleep(0.2)
+        assert client.status().waiting == MAX_QUEUE
+        client.resume()
+        assert len(scoring.result()) == 2 and len(list(filling)) == MAX_QUEUE
 
 
 def test_leaving_a_loop_aborts_its_samples_although_the_connection_stays_open(server, client):

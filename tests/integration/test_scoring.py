@@ -22,7 +22,7 @@ from trainer_bridge.scores import aligned
 
 TEXT = random.Random(0).choices(range(3, VOCAB), k=4096)  # the tiny model's whole context
 PAIRS = [(TEXT[:1], TEXT[1:300]), (TEXT[:70], TEXT[100:101]), (TEXT[:70], TEXT[200:240]), (TEXT[5:38], TEXT[:64])]
-LONG_PAIRS = [(TEXT[start : start + 40], TEXT[:2000]) for start in range(3)]
+LONG_PAIRS = [(TEXT[start : start + 40], TEXT[:4000]) for start in range(2)]
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.6, "top_logprobs": 5}, {"repetition_penalty": 1.7}])
@@ -131,6 +131,14 @@ def test_prompt_logprobs_from_a_position_take_the_rest_from_the_cache(either, mo
         assert sample.prompt_top_logprobs == [None] * first + score.top_logprobs
 
 
+def test_constraints_are_refused_unless_they_cannot_change_a_logprob(engine):
+    with pytest.raises(InvalidRequest, match="cannot follow regex"):
+        engine.score(PAIRS, SamplingParams(regex="a+"))
+    assert engine.score(PAIRS, SamplingParams(regex="a+", min_tokens=3, unfiltered_logprobs=True)) == engine.score(
+        PAIRS
+    )
+
+
 def pause_within_a_score(engine, pool):
     """Returns the future of a call whose first sequence has some of its scores, and not all."""
     for _ in range(20):
@@ -140,7 +148,7 @@ def pause_within_a_score(engine, pool):
         wait_until(lambda: engine.status().waiting == len(LONG_PAIRS))
         engine.resume()
         engine.pause()
-        if 100 < engine.status().computed_tokens - before < 2000:
+        if 100 < engine.status().computed_tokens - before < 4000:
             return future
         engine.resume()
         future.result()

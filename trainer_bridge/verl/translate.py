@@ -35,11 +35,9 @@ def nothing_yet(version: int) -> TokenOutput:
 
 def _teacher_fields(sample: Sample) -> dict[str, list[list[Any]]]:
     """Returns the top-k of each prompt position, or else its own token, as verl has them: one position earlier."""
-    rows: list[Any]
-    if sample.prompt_top_logprobs:
-        rows = sample.prompt_top_logprobs[1:]
-    else:
-        rows = [dict([own]) for own in zip(sample.prompt_ids, sample.prompt_logprobs or (), strict=True)][1:]
+    own_tokens = [{id: logprob} for id, logprob in zip(sample.prompt_ids, sample.prompt_logprobs or (), strict=True)]
+    positions: list[Any] = sample.prompt_top_logprobs or own_tokens
+    rows = positions[1:]
     width = len(rows[0]) if rows else 1
     return {
         "prompt_ids": [*map(list, rows), [0] * width],
