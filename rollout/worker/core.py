@@ -46,7 +46,7 @@ class EngineCore:
                 self._step()
             else:
                 self._collect_all()
-            self._updater.advance(self._is_suspended)
+            self._updater.advance(self._is_suspended, self._collect_all)
 
     def _step(self) -> None:
         """Schedules and launches the next step while the last one runs, and then collects that one."""

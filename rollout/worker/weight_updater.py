@@ -2,6 +2,7 @@
 
 import enum
 import time
+from collections.abc import Callable
 
 from rollout.protocol.errors import InvalidState, SyncError
 from rollout.protocol.executor import AbortWrite, BeginWrite, CommitWrite, CopyBase
@@ -166,12 +167,12 @@ class WeightUpdater:
             self._scheduler.drop_kv()
             self._move_to(State.FAILED)
 
-    def advance(self, is_suspended: bool) -> None:
+    def advance(self, is_suspended: bool, finish_steps: Callable[[], None]) -> None:
         """Does what has been waiting for samples. `is_suspended` says whether the engine is paused or asleep."""
         if self.state is State.IDLE:
             return
         if self.state in (State.BEGINNING, State.PREPARING, State.COMMITTING):
-            self._proceed_if_settled(is_suspended)
+            self._proceed_if_settled(is_suspended, finish_steps)
         if self.state is State.RESUMING:
             self._answer_if_resumed(is_suspended)
         if self.state is State.FAILED and not is_suspended:
@@ -183,7 +184,7 @@ class WeightUpdater:
         elif self._in_flight == "wait":
             self._scheduler.close_admission()
 
-    def _proceed_if_settled(self, is_suspended: bool) -> None:
+    def _proceed_if_settled(self, is_suspended: bool, finish_steps: Callable[[], None]) -> None:
         if self._in_flight == "wait" and self._scheduler.has_work_for(self._policy.name):
             if self._weights.has_weights and not is_suspended:
                 return
@@ -191,8 +192,8 @@ class WeightUpdater:
                 problem = "in_flight='wait' cannot finish while samples are paused or asleep"
                 self._refuse(InvalidState(f"{problem}. Resume them first, or use another mode"))
                 return
-        if not self._scheduler.pending_steps:  # one may outlast its samples, and the core collects it next
-            self._proceed()
+        finish_steps()  # while other policies have samples, one is always pending
+        self._proceed()
 
     def _proceed(self) -> None:
         try:

@@ -136,12 +136,12 @@ class Rig:
     def prompt(self):
         return [5, 6, 7]
 
-    def submit(self, max_tokens=20):
+    def submit(self, max_tokens=20, policy=None):
         """Returns the new sample, or the error that refused it."""
         sample_id = len(self.samples)
         self.prompts[sample_id] = self.prompt()
         self.samples.append(Completion())
-        params = SamplingParams(max_tokens=max_tokens)
+        params = SamplingParams(max_tokens=max_tokens, policy=policy)
         request = messages.Request(sample_id, self.prompts[sample_id], params, [0], [[]], set(), streamed=True)
         if error := self.ask(messages.Submit([request], refuse_if_asleep=False, least_epoch=0)):
             self.samples.pop()
@@ -289,6 +289,18 @@ def test_prepare_waits_for_earlier_samples_and_keeps_later_ones_for_the_new_weig
     rig.ask(commit())
     rig.run()
     assert set(later.weight_versions) == {1}
+
+
+@pytest.mark.parametrize("staging", [True, False])
+def test_a_sync_waits_only_for_the_samples_of_its_own_policy(staging):
+    rig = Rig(staging)
+    rig.ask(msgspec.structs.replace(begin(), policy="reference"))
+    rig.ask(commit())
+    of_reference = rig.submit(max_tokens=50, policy="reference")
+    live = rig.submit(max_tokens=5)
+    rig.ask(begin("wait"))
+    rig.ask(commit())
+    assert live.finish_reason and not of_reference.finish_reason
 
 
 def test_waiting_for_paused_samples_is_refused_and_an_abort_lets_new_samples_in_again():
