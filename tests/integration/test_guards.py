@@ -42,7 +42,7 @@ FOR_USERS = {
     *("/v1/models/{name}", "/metrics", "/history", "/openapi.json", "/ready", "/health_generate", "/get_load"),
     *("/v1/loads", "/model_info", "/server_info", "/weight_version"),
     *("/get_model_info", "/get_server_info", "/get_weight_version"),
-    *("/score", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+    *("/score", "/recent_group", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
     *("/recordings/open", "/recordings/renew", "/recordings/read", "/recordings/close"),
 }
 ENDLESS = {"ignore_eos": True, "n": 2, "top_k": 200}
