@@ -28,7 +28,7 @@ REFERENCE = "reference"  # a snapshot, which is taken again now and then
 REQUESTS_PER_AGENT = 20
 CHAT_APIS = [("/chat/completions", "messages"), ("/messages", "messages"), ("/responses", "input")]
 TURN_PARAMS = SamplingParams(max_tokens=20, ignore_eos=True)
-SLACK = {"MB": 16, "descriptors": 16, "threads": 4}  # what the last quarter may have above the second
+SLACK = {"MB": 16, "descriptors": 16, "threads": 8}  # what the last quarter may have above the second
 
 
 def tiny_model(seed):

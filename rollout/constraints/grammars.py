@@ -10,6 +10,7 @@ from rollout.protocol.constraints import GrammarVocabulary
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.sampling_params import SamplingParams
 
+MAX_COMPILE_SECONDS = 1  # of CPU time, so that a busy machine refuses no more than an idle one
 # Without a bound, a model that would rather not answer writes white space until it reaches `max_tokens`.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
 

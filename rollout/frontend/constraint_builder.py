@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rollout.constraints.checker import GrammarChecker
 from rollout.constraints.grammars import grammar_of, vocabulary_of
+from rollout.frontend.grammar_checker import GrammarChecker
 from rollout.frontend.response_parser import open_region
 from rollout.frontend.tokenizer import Tokenizer
 from rollout.protocol.constraints import Constraint, GrammarVocabulary

@@ -78,8 +78,11 @@ def test_batches_that_would_mislead_are_refused(model):
         token_logprobs(model, padded([plain]), SamplingParams(top_k=3))
     with pytest.raises(InvalidRequest, match=r"samples\[1\] failed.*no room"):
         packed([plain, sample_of([5], [], error="no room")])
-    with pytest.raises(InvalidRequest, match="sampling_mask"):
-        padded([plain, sample_of([5], [6], sampling_mask=[[6]])])
+    partly_masked = padded([plain, sample_of([5], [6], sampling_mask=[[6]])])
+    with pytest.raises(InvalidRequest, match="return_sampling_mask"):
+        token_logprobs(model, partly_masked, SamplingParams(top_k=3))
+    with pytest.raises(InvalidRequest, match="Only some"):
+        _ = partly_masked.sampling_mask
 
 
 def test_parity_tells_the_served_model_from_another(client, model, other):
