@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rollout import Adapter, Engine, SamplingParams
 
 NUM_ADAPTERS = 8
-PROMPT_TOKENS = 64
+PROMPT_TOKENS = 4  # so that decoding decides the rate, which is where more adapters cost most
 
 
 def factor_shapes(model, rank):
@@ -58,7 +58,7 @@ def best_rates(engine, cases, flags):
     """Returns each case's best rate for each batch. The cases take turns, so that a change in load hits them alike."""
     clock = workers_cpu_seconds if flags.cpu_time else time.perf_counter
     rates = {}
-    for num_prompts, n in ((flags.samples // 8, 8), (flags.samples, 1)):
+    for num_prompts, n in ((flags.samples // 8, 8), (flags.samples, 1), (NUM_ADAPTERS + 1, 1)):
         params = SamplingParams(n=n, max_tokens=flags.tokens, ignore_eos=True)
         rounds = [[rate(engine, case, num_prompts, params, clock) for case in cases] for _ in range(flags.rounds)]
         rates[f"{num_prompts} prompts × {n}"] = [max(column) for column in zip(*rounds, strict=True)]
