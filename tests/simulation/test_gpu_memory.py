@@ -197,19 +197,19 @@ def test_states_grow_sleep_and_are_lent_with_the_pages(others, tmp_path, monkeyp
 
 
 def test_a_snapshots_weights_come_out_of_a_grown_cache_or_the_sync_is_refused(folder, others, monkeypatch):
-    monkeypatch.setenv("SIMULATED_GPU_BYTES", str(2500 * MB))
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", str(3000 * MB))
     params = SamplingParams(n=2, max_tokens=2, seed=0, policy="reference")
     with Engine(folder, timeout=600) as engine:
         least = engine.status().kv_cache_tokens
         engine.snapshot("reference")
         grown = engine.status().kv_cache_tokens
-        others.write_text(str(1750 * MB))  # most of the headroom
+        others.write_text(str(1700 * MB))  # most of the headroom
         samples, _ = sync_under(engine, lambda: engine.update_weights(moe_model(1)))
         assert_each_token_is_of_its_version(samples, {0: moe_model(0), 1: moe_model(1)})
         assert least <= engine.status().kv_cache_tokens < grown
 
         engine.snapshot("second")
-        others.write_text(str(2100 * MB))
+        others.write_text(str(2500 * MB))
         with pytest.raises(InvalidState, match="no memory for the weights that named policies keep"):
             engine.update_weights(moe_model(2))
         assert_serves_seed(engine, 1)
