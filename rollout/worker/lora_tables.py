@@ -11,6 +11,8 @@ from rollout.weights.layout import Layout
 from rollout.weights.lora import AdapterCopy
 from rollout.worker.lora_check import check_lora_kernels
 
+_MOST_FUSED_WEIGHTS = 4  # in one parameter, as in a gated delta net's input projection
+
 
 class LoraTables:
     """Owns the table of each adapted parameter, and the buffer between LoRA's two factors. The model runner has one."""
@@ -40,6 +42,14 @@ class LoraTables:
         for parameter, lora in self.by_parameter.items():
             lora.load(factors[parameter])
         return is_new
+
+    def most_buffer_bytes(self, lora_ranks: Mapping[str, int]) -> int:
+        """Returns a bound on the buffer that an adapter calls for, which is allocated only after its commit."""
+        values_per_rank = max(
+            [self._ops.lora_splits, *(shard.top_k for shard in self._layout.adaptable_experts.values())]
+        )
+        width = _MOST_FUSED_WEIGHTS * max(lora_ranks.values()) * values_per_rank
+        return self._step_tokens * width * torch.float32.itemsize
 
     def _allocate(self, bounds: dict[str, LoraBounds]) -> None:
         ops = self._ops

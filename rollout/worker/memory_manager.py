@@ -123,42 +123,38 @@ class MemoryManager:
 
     def _begin(self, begin: BeginWrite) -> None:
         store = self._store
-        open_sync: Callable[[], object] = partial(
-            store.begin, begin.staged, begin.may_round, begin.lora_ranks, begin.policy
-        )
-        lora_ranks = begin.lora_ranks
+        live_ranks = store.adapters[LIVE].lora_ranks if LIVE in store.adapters else {}
+        lora_ranks = live_ranks if begin.is_snapshot else begin.lora_ranks
         if begin.policy == LIVE:
             self._restore([store.live.arena, *self._staged_arenas()] if begin.staged else [store.live.arena])
-        if begin.is_snapshot:
-            open_sync = partial(store.begin_snapshot, begin.policy)
-            lora_ranks = store.adapters[LIVE].lora_ranks if LIVE in store.adapters else {}
+
+        def open_sync() -> None:
+            if begin.is_snapshot:
+                store.begin_snapshot(begin.policy)
+            else:
+                store.begin(begin.staged, begin.may_round, lora_ranks, begin.policy)
+
         if not lora_ranks:
             open_sync()
             return
-        # The live policy's adapter usually has its memory from the sync before.
-        checks_first = begin.policy != LIVE
-        self._allocate("the adapter", store.adapter_bytes(lora_ranks), open_sync, store.abort, checks_first)
+        num_bytes = store.adapter_bytes(lora_ranks) + self._runner.loras.most_buffer_bytes(lora_ranks)
+        if begin.policy != LIVE:
+            num_bytes += _LEAST_FREE_BYTES
+        elif lora_ranks == live_ranks:  # it has its buffer, and usually its memory from the sync before
+            num_bytes = 0
+        self._allocate("the adapter", num_bytes, open_sync, store.abort)
 
     def _copy_base(self, policy: int) -> None:
         store = self._store
         source = store.base_of(policy).arena
         self._restore([source])
         what = "the weights that named policies keep as they are" if policy == LIVE else "a policy's own weights"
-        self._allocate(what, source.bytes.nbytes, partial(store.copy_base, policy), store.drop_copy)
+        self._allocate(what, source.bytes.nbytes + _LEAST_FREE_BYTES, partial(store.copy_base, policy), store.drop_copy)
 
-    def _allocate(
-        self,
-        what: str,
-        num_bytes: int,
-        allocate: Callable[[], object],
-        undo: Callable[[], object],
-        checks_first: bool = True,
-    ) -> None:
-        """Allocates on every rank, or else on none and raises. A CPU that runs out would kill the rank instead."""
-        fits = True
-        if checks_first:
-            free = hardware.free_bytes(self._runner.ops.device, self._local_ranks)
-            fits = self._on_all_ranks(num_bytes + _LEAST_FREE_BYTES <= free)
+    def _allocate(self, what: str, least_free: int, allocate: Callable[[], None], undo: Callable[[], object]) -> None:
+        """Allocates on every rank, or else on none and raises. It looks first, as running out kills a CPU's rank."""
+        free = self._least_of_ranks(hardware.free_bytes(self._runner.ops.device, self._local_ranks))
+        fits = least_free <= free
         try:
             if fits:
                 allocate()
@@ -167,7 +163,7 @@ class MemoryManager:
         if not self._on_all_ranks(fits):
             undo()
             raise InvalidState(
-                f"There is no memory for {what}: {num_bytes / 2**30:.2f} GiB on each rank. Nothing was changed. "
+                f"There is no memory for {what}: a rank has only {free / 2**30:.2f} GiB free. Nothing was changed. "
                 "Drop a named policy, or start the engine with a lower kv_cache_tokens or a higher tp_size"
             )
 

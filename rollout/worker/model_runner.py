@@ -82,7 +82,7 @@ class ModelRunner:
         self._pending: deque[_PendingStep] = deque()
         self._awaiting_masks: Callable[[], None] = _do_nothing  # the rest of the newest step's program
         self._programs: dict[WeightSet, Callable[[], None]] = {}  # for each set of weights that can be live
-        self._loras = LoraTables(model.layout, ops, limits.step_tokens)
+        self.loras = LoraTables(model.layout, ops, limits.step_tokens)
         self._recorded_policies: object = None
         self.record_graphs()
 
@@ -99,7 +99,7 @@ class ModelRunner:
         """Shows the kernels the policies that there now are, and records the graphs that are then missing."""
         store = self.store
         policies = store.named_bases.by_policy
-        if self._loras.load(store.adapters, max(policies, default=LIVE)):
+        if self.loras.load(store.adapters, max(policies, default=LIVE)):
             self._programs = {}
         # Old graphs go first, so that they give their memory back.
         self._programs = {base: self._programs[base] for base in store.bases if base in self._programs}
@@ -107,7 +107,7 @@ class ModelRunner:
         self._batch.runs.set(0)  # a capture runs the step, which must not advance the last step's states again
         for base in store.bases:
             if base not in self._programs:
-                self._programs[base] = self._record(base, self._buffers | self._loras.buffers)
+                self._programs[base] = self._record(base, self._buffers | self.loras.buffers)
         self._recorded_policies = (dict(store.adapters), policies)
 
     def release(self) -> None:
@@ -184,7 +184,7 @@ class ModelRunner:
             self.ops,
             self._batch,
             weight_set.weights,
-            self._loras.by_parameter,
+            self.loras.by_parameter,
             buffers,
             self._kv_cache.by_name,
             [self._rope.cos_sin, *self._other_rope_tables],

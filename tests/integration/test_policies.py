@@ -213,6 +213,7 @@ def test_policies_outlast_a_sleep_that_discards_the_live_weights(engine, model, 
 )
 def test_experts_states_ranks_and_transformers_own_code(family, options, device, tmp_path):
     with Engine(saved(build(family), tmp_path / "base"), device=device, **options) as engine:
+        before = engine.generate(PROMPTS[1:2], BRIEF)
         engine.snapshot("base")
         models = {"base": build(family)}
         for seed, name in enumerate([None, "sent", "saved"]):
@@ -222,7 +223,9 @@ def test_experts_states_ranks_and_transformers_own_code(family, options, device,
             else:
                 engine.update_weights(models[name], policy=name)
         assert all(sharing(engine).values())
-        assert_all_serve(engine, models)
+        together = assert_all_serve(engine, models)
+        if device == "cpu" and family != "gpt2":  # the others' adapters leave the bits of a row without one alone
+            assert bits(together["base"][:2]) == bits(before)
         if not engine.status().staging:  # a sync that fails in place costs the live weights, and no others
             with pytest.raises(SyncError, match="Missing"):
                 engine.update_weights(iter(list(build(family, 1).state_dict().items())[:4]))
