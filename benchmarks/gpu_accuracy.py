@@ -9,26 +9,13 @@ import sys
 import tempfile
 
 import torch
-from shapes import SHAPES, save_config
+from shapes import SHAPES, few_layers, save_config
 from transformers import AutoModelForCausalLM
 
 from rollout import Engine, SamplingParams
 
 ALLOWED_RATIO = 1.25
 TOY_VOCABULARY = 512
-
-
-def few_layers(shape):
-    """Returns the changes to a config that leave one layer of each kind."""
-    settings = SHAPES[shape]
-    if "linear_num_value_heads" in settings:
-        return {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    if "num_kv_shared_layers" in settings:
-        layer_types = ["sliding_attention", "full_attention"] * 2
-        return {"num_hidden_layers": 4, "layer_types": layer_types, "num_kv_shared_layers": 2}
-    if "sliding_window" in settings:
-        return {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-    return {"num_hidden_layers": 2}
 
 
 def two_turns(engine, prompt_lengths, max_tokens):

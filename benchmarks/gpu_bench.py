@@ -13,7 +13,7 @@ from pathlib import Path
 
 import gpu_workloads
 import torch
-from shapes import SHAPES, save_config
+from shapes import SHAPES, few_layers, save_config
 
 from rollout import Engine, SamplingParams
 from rollout.bench import roofline
@@ -31,7 +31,6 @@ TOY = {
     "vocab_size": gpu_workloads.NUM_TOKEN_IDS,
     "hidden_size": 64,
     "intermediate_size": 96,
-    "num_hidden_layers": 2,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 16,
@@ -71,6 +70,7 @@ class Bench:
         shrink = 1
         if arguments.rehearse:
             changes = TOY | TOY_MOE if "num_experts" in SHAPES[arguments.shape] else TOY
+            changes = changes | few_layers(arguments.shape)
             self.device = "cpu"
             shrink = TOY_SHRINK
         self.transformers_config = save_config(arguments.shape, folder, **changes)

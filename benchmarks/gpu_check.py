@@ -25,7 +25,10 @@ GRACE_SECONDS = 15  # for an interrupted job to print its tracebacks
 NEEDED = [
     "aiohttp",
     "cuda",
+    "greenlet",
     "hypothesis",
+    "jsonschema",
+    "llguidance",
     "msgspec",
     "numba",
     "peft",
@@ -70,6 +73,9 @@ def jobs(rehearse, logs, num_gpus):
         arguments = [job, shape, rates_file, "--tp-size", str(tp_size), "--workloads", *workloads]
         return script(f"{shape} {name or job}", seconds, "gpu_bench.py", *arguments)
 
+    def accuracy(shape):
+        return script(f"{shape} accuracy", 90, "gpu_accuracy.py", "Qwen3.5-0.8B" if rehearse else shape)
+
     def tensor_parallel(shape, tp_size, seconds, nccl_only=False):
         job = bench(shape, "default", seconds, "1k/1k", "2k/256", tp_size=tp_size, name=f"TP {tp_size}")
         if nccl_only:  # without multicast the engine leaves symmetric memory alone
@@ -87,11 +93,13 @@ def jobs(rehearse, logs, num_gpus):
         tests("GPU-only tests", 200, *gpu_only, "-k", "not flashinfer"),
         tests("kernel tests", 120, *kernel_tests, workers=8),
         bench("8B", "default", 170, "1k/1k", "2k/256", "multi-turn", "tail"),
+        *(accuracy(shape) for shape in ("Qwen3.5-9B", "gpt-oss-20b", "gemma-4-E4B")),
         script("constants", 60, "gpu_constants.py", logs / "constants.json"),
         bench("8B", "sync", 60),
         script("attention sweep", 120, "sweep_attention.py"),
         script("MoE sweep", 120, "sweep_moe.py"),
         bench("30B-A3B", "default", 150, "2k/256", "1k/1k", name="MoE"),
+        *(bench(shape, "default", 90, "2k/256") for shape in ("Qwen3.5-9B", "gpt-oss-20b", "gemma-4-E4B")),
         *tensor_parallel("8B", 2, 100),
         # FlashInfer builds its kernels with nvcc at first use, which takes minutes.
         bench("8B", "flashinfer", 330, "1k/1k", "2k/256", "tail"),

@@ -149,6 +149,19 @@ SHAPES = {
 }
 
 
+def few_layers(shape):
+    """Returns the changes to a config that leave one layer of each kind."""
+    settings = SHAPES[shape]
+    if "linear_num_value_heads" in settings:
+        return {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    if "num_kv_shared_layers" in settings:
+        layer_types = ["sliding_attention", "full_attention"] * 2
+        return {"num_hidden_layers": 4, "layer_types": layer_types, "num_kv_shared_layers": 2}
+    if "sliding_window" in settings:
+        return {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    return {"num_hidden_layers": 2}
+
+
 def save_config(name, folder, **changes):
     """Writes the config.json of a shape, in bfloat16, and returns the config as transformers has it."""
     from transformers import AutoConfig
