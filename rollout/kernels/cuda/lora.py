@@ -21,7 +21,7 @@ _ROWS = 32
 _SHRINK_RANKS = 32
 _SHRINK_DEPTH_BYTES = 256
 _EXPAND_RANKS = 16
-_EXPAND_COLUMNS = 128
+_EXPAND_COLUMN_BYTES = 256
 _MAX_SHARED_PROGRAMS = 8192
 
 
@@ -178,7 +178,8 @@ def launch_expand(num_rows: RowCount, x: Tensor, update: LowRank, out: Tensor) -
     """Launches `expand`, after `launch_shrink` without experts."""
     bounds = update.lora.bounds
     row_tiles = triton.cdiv(int(num_rows), _ROWS)
-    column_tiles = triton.cdiv(bounds.num_outputs, _EXPAND_COLUMNS)
+    columns = _EXPAND_COLUMN_BYTES // x.itemsize
+    column_tiles = triton.cdiv(bounds.num_outputs, columns)
     num_shares = _num_shares(update, row_tiles * column_tiles * bounds.num_ups)
     expand[(row_tiles * num_shares, column_tiles, bounds.num_ups)](
         *(update.lora.table, bounds.num_policies, num_shares, update.policies, update.token_rows),
@@ -188,6 +189,6 @@ def launch_expand(num_rows: RowCount, x: Tensor, update: LowRank, out: Tensor) -
         SPLITS=SPLITS,
         ROWS=_ROWS,
         RANKS=_EXPAND_RANKS,
-        COLUMNS=_EXPAND_COLUMNS,
+        COLUMNS=columns,
         num_warps=8,
     )
