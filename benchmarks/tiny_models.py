@@ -117,7 +117,7 @@ EXCEPTIONS = {
     r"reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_shape": [32, 32], "attn_layers": ["local", "local"]},
     r"blt": {"encoder_hash_byte_group_vocab": 64},
     r"emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
-    r"moshi": {"depth_decoder_config": None},  # derived, as it is whenever the config is read
+    r"moshi": {"depth_decoder_config": {}},  # a dict gets the sizes that it gets whenever the config is read
     r"xmod": {"default_language": "en_XX"},
     r"deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2},
     r"ernie4_5_vl_moe_text": {"moe_intermediate_size": [24, 16]}
