@@ -97,6 +97,8 @@ EXCEPTIONS = {
     | {"index_pool_size": 48, "index_num_local_tokens": 8, "index_num_sink_tokens": 2},
     r"inkling2(_loop)?_text": {"n_layers_per_attn_res_block": 1},
     r"inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 2},
+    r"mistral_large4_text": _layers(*[INDEXED] * 4)
+    | dict.fromkeys(["indexer_types", "kv_source_layers", "mlp_layer_types", "no_rope_layers"]),
     r"dory": _layers(SLIDING, FULL, SLIDING) | {"n_input_layers": 1, "n_output_layers": 1},
     r"bamba": {"attn_layer_indices": [1]},
     r"jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
