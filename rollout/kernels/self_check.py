@@ -170,7 +170,7 @@ class _Trial:
     def _rowwise_results(self, norm_weight: Weight, decoder: DecoderOptions, vocab_size: int) -> Results:
         ops = self._ops
         num_rows = self._num_rows
-        x, update, out = (self._buffer(*norm_weight.shape) for _ in range(3))
+        x, update, out = (self._buffer(norm_weight.shape[0]) for _ in range(3))
         norm = Norm(norm_weight, 1e-6, zero_centered=True, scale=0.5)
         update_norm = Norm(norm_weight, 1e-6) if decoder.has_output_norms else None
         updates: list[tuple[Tensor | None, Norm | None, Weight | None]] = [(None, None, None)]

@@ -6,7 +6,6 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import peft
 import pytest
 import torch
@@ -181,6 +180,7 @@ def test_a_peft_folder_needs_no_base_on_disk(client, server, tiny_folder, tmp_pa
     client.update_weights_from_disk(tiny_folder, policy="whole")
     assert sharing(client) == {"org/critic": True, "whole": True}
 
+    openai = pytest.importorskip("openai")  # a machine that runs `make gpu-check` may lack it
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as api:
         assert [each.id for each in api.models.list()][1:] == ["org/critic", "whole"]
         (sample,) = assert_serves(client, trainer, replace(on("org/critic"), n=1, ignore_eos=False), PROMPTS[:1])

@@ -97,7 +97,7 @@ def test_small_events_share_a_write_and_large_ones_leave_turns_to_others(length,
         writes.append(bytes(data))
 
     async def scenario():
-        writing = asyncio.create_task(sse._write(SimpleNamespace(write=write), ["a" * length] * 8))
+        writing = asyncio.create_task(sse._write(SimpleNamespace(write=write), ["a" * length] * 8, sse._frame))
         while not writing.done():
             counts_seen.add(len(writes))
             await asyncio.sleep(0)

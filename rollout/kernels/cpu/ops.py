@@ -310,7 +310,8 @@ class CpuOps(Ops):
         either_norm = norm or update_norm
         width = either_norm.weight.shape[0] if either_norm else x.shape[1]
         rows = (num_rows, x, update, out, common_stride(x, update, out), x.shape[1] // width, width)
-        self._run(rowwise.rms_norm, *rows, *_norm_operands(norm), *_norm_operands(update_norm), layer_scalar)
+        norms: tuple[Argument, ...] = (*_norm_operands(norm), *_norm_operands(update_norm))
+        self._run(rowwise.rms_norm, *rows, *norms, layer_scalar)
 
     def gated_activation(
         self, num_rows: RowCount, activation: Activation, gate: Tensor, up: Tensor, out: Tensor
