@@ -12,13 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollout.protocol.outputs import FinishReason, SampleDelta
-from rollout.protocol.step import DRAW, StepOutput, StepPlan, TokenMasks
+from rollout.protocol.step import StepOutput, StepPlan, TokenMasks
 from rollout.protocol.worker import Outputs, Request, TokenTotals
 from rollout.scheduler.cache_coordinator import CacheCoordinator
 from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.constraint_manager import ConstraintManager
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.policy_table import PolicyTable
+from rollout.scheduler.prefill_planner import PrefillPlanner
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
 from rollout.scheduler.scoring import ScoringSequence
 from rollout.scheduler.sequence import NO_SLOT, Sequence
@@ -27,8 +28,6 @@ from rollout.scheduler.speculation import Drafter
 from rollout.scheduler.step_builder import StepBuilder
 from rollout.scheduler.waiting_queue import WaitingQueue
 from rollout.utils.length_predictor import LengthPredictor, prompt_hash_of
-
-_FRACTION_BESIDE_SCORING = 0.75  # of `max_running`; the other rows of logits are for the scores
 
 
 @dataclass
@@ -59,6 +58,7 @@ class Scheduler:
         self._cache = CacheCoordinator(limits)
         self._running = RunningBatch(limits.max_running)
         self._waiting = WaitingQueue()
+        self._prefills = PrefillPlanner(limits, self._cache, self._running, self._waiting, self.constraints)
         self._policies = PolicyTable()
         self._pending: deque[StepBuilder] = deque()  # planned and not yet accepted, oldest first
         self._out_of_pages = False  # the last plan left a sequence in the queue for want of pages or states
@@ -261,9 +261,7 @@ class Scheduler:
 
     def _policies_with_work(self) -> list[int]:
         """Returns the policy's number of each sequence that runs, and of those that may be the next to start."""
-        scores = [sequence for sequence in self._running.prefilling if sequence.is_scoring]
-        candidates = [self._waiting.head(), self._next_beside_scoring(scores) if scores else None]
-        return self._running.running_policies() + [sequence.policy.number for sequence in candidates if sequence]
+        return self._running.running_policies() + [sequence.policy.number for sequence in self._prefills.candidates()]
 
     def _plan_for(self, is_wanted: np.ndarray | None, previous: StepBuilder | None) -> StepPlan | None:
         """Plans a step of the policies that `is_wanted` marks by their numbers, or of all."""
@@ -281,7 +279,9 @@ class Scheduler:
         if self._cache.states:
             self._cache.states.add_decode_rows(rows.slots)
         if self._running.prefilling or self._waiting.head():
-            self._schedule_prefills(step)
+            self._prefills.schedule(step, may_admit=not self._out_of_pages)
+            self._out_of_pages |= step.lacks_memory
+            self.counters.computed_tokens += step.num_rows - step.num_decodes
         elif self._drafter and (drafts := self._drafter.propose(rows.sequences, step.plan.tokens)):
             self._schedule_drafts(step, rows, drafts)
         self.counters.computed_tokens += step.num_decodes
@@ -370,102 +370,6 @@ class Scheduler:
         step.add_draft_rows(drafts)
         if self._cache.states:
             self._cache.states.add_draft_rows(rows.slots, drafts)
-
-    def _schedule_prefills(self, step: StepBuilder) -> None:
-        """Goes on with unfinished prefills, and then admits sequences from the queue.
-
-        Nothing is admitted behind an unfinished prefill, which is what lets equal prompts always merge. The exception
-        is a score: each of its tokens needs a row of logits, so it takes many more steps. Samples may pass it, and it
-        then leaves them half of those rows.
-        """
-        scores = [sequence for sequence in self._running.prefilling if sequence.is_scoring]
-        others = [sequence for sequence in self._running.prefilling if not sequence.is_scoring and step.takes(sequence)]
-        if scores and (others or self._next_beside_scoring(scores)):
-            step.max_outputs_with_scores -= (self.limits.max_running - step.num_decodes) // 2
-        scores = [each for each in scores if not (step.takes(each) and self._schedule_score_chunk(step, each))]
-        for sequence in others:
-            if not self._schedule_prefill_chunk(step, sequence):
-                return
-        if self._out_of_pages:
-            return
-        while True:
-            candidate = self._next_beside_scoring(scores) if scores else self._waiting.head()
-            if candidate is None or not step.takes(candidate) or not self._admit(step, candidate):
-                return
-
-    def _schedule_prefill_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
-        """Adds as many of a sequence's uncomputed tokens as the step has room for. Returns whether that was all."""
-        length = len(sequence.tokens)
-        start = self._running.num_computed_tokens(sequence)
-        max_stop = self._max_chunk_stop(sequence)
-        if not self.constraints.prepare_mask(sequence):
-            max_stop = min(max_stop, length - 1)
-        stop = min(max_stop, start + self.limits.step_tokens - step.num_rows)
-        if len(step.output_owners) == self.limits.max_running:
-            stop = min(stop, length - 1)
-        self._add_chunk(step, sequence, start, stop, [DRAW] if stop == length else [])
-        return stop == max_stop >= length - 1  # a last token that is left over joins the next step's decodes
-
-    def _schedule_score_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
-        """Adds as many of a score's rows as the step has room for. Returns whether that was all that it could take."""
-        start = self._running.num_computed_tokens(sequence)
-        first_output = max(start, sequence.first_output_position)
-        wanted_stop = len(sequence.tokens) - 1  # its last token leads to no other
-        if sequence.params.has_penalties:  # the sampler must have seen each token before it scores the next
-            wanted_stop = first_output + 1
-        free_rows = self.limits.step_tokens - step.num_rows
-        free_outputs = max(0, step.max_outputs_with_scores - len(step.output_owners))
-        stop = min(wanted_stop, self._max_chunk_stop(sequence), start + free_rows, first_output + free_outputs)
-        if stop > start:
-            self._add_chunk(step, sequence, start, stop, sequence.tokens[first_output + 1 : stop + 1].tolist())
-        return stop == wanted_stop
-
-    def _max_chunk_stop(self, sequence: Sequence) -> int:
-        return self._cache.states.max_chunk_stop(sequence) if self._cache.states else len(sequence.tokens)
-
-    def _add_chunk(self, step: StepBuilder, sequence: Sequence, start: int, stop: int, forced: list[int]) -> None:
-        step.add_prefill_rows(sequence, start, stop, forced)
-        self._cache.publish_chunk(sequence, start, stop)
-        self._running.advance_prefill(sequence, stop)
-        self.counters.computed_tokens += stop - start
-
-    def _admit(self, step: StepBuilder, sequence: Sequence) -> bool:
-        """Starts a waiting sequence if there is room. Returns whether another may follow it in this step."""
-        if not self._running.has_free_slot:
-            return False
-        limits = self.limits
-        headroom = min(len(self._running) * limits.num_groups, limits.pages // 16)  # or it would soon be preempted
-        if self._cache.is_still_blocked(sequence, headroom):
-            self._out_of_pages = True
-            return False
-        match = self._cache.match_prefix(sequence)
-        has_whole_prompt = match.num_tokens >= sequence.prompt_length - 1
-        if not (match.is_ready or has_whole_prompt or match.num_tokens == sequence.first_output_position):
-            return False  # its siblings would not find the rest of its prompt, so it starts when its state is there
-        page_table = self._cache.allocate(sequence, match, headroom)
-        if page_table is None:
-            self._out_of_pages = True
-            return False
-
-        del self._waiting.by_id[sequence.id]
-        sequence.start(page_table, limits.restart_length)
-        self._running.add(sequence, match.num_tokens)
-        self.constraints.add(sequence)
-        step.add_new_sequence(sequence)
-        if self._cache.states:
-            self._cache.states.start(sequence, match, self._waiting)
-        if not match.is_ready:  # it joins the next step
-            self._running.advance_prefill(sequence, match.num_tokens)
-            return has_whole_prompt
-        if sequence.is_scoring:
-            return self._schedule_score_chunk(step, sequence)
-        return self._schedule_prefill_chunk(step, sequence)
-
-    def _next_beside_scoring(self, scores: list[Sequence]) -> Sequence | None:
-        """Returns the first waiting sample that may start while these scores are unfinished."""
-        if len(self._running) - len(scores) >= _FRACTION_BESIDE_SCORING * self.limits.max_running:
-            return None
-        return self._waiting.first_beside_scoring(scores)
 
     # Taking a step's output.
 

@@ -25,6 +25,7 @@ class StepBuilder:
         self.num_decodes = 0
         self.verifies_drafts = False
         self.wanted_policies: np.ndarray | None = None  # by number: whether one may have rows. By default all may
+        self.lacks_memory = False  # a sequence has stayed in the queue for want of pages or states
         self.has_void_outputs = False  # some had no mask, and their sequences have left the batch
         self.deltas: list[SampleDelta] = []  # of the sequences that failed for that reason
         self.max_outputs_with_scores = max_running  # scores are added only until the step has this many outputs

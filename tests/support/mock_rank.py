@@ -50,11 +50,13 @@ class Clairvoyant:
 class Simulation:
     """Plays the engine core and the model. Beyond `restart_length`, the model's KV depends on `max_length`."""
 
+    vocab_size = 0  # which only constraints need
+
     def __init__(self, pages=64, max_running=8, step_tokens=16, drafter=None, restart_length=NEVER, **limits):
         limits.setdefault("max_model_len", min(40, (pages - 1) * PAGE))
         limits |= {"max_running": max_running, "step_tokens": step_tokens, "restart_length": restart_length}
         self.limits = SchedulerConfig(PAGE, pages, cache_salt=self.cache_salt, **limits)
-        self.scheduler = Scheduler(self.limits, drafter)
+        self.scheduler = Scheduler(self.limits, drafter, self.vocab_size)
         self.cells = {}  # by page and offset: the group, prefix, version and salt that its KV was computed from
         self.states = {}  # by number: the prefix, versions and salt that it was computed from
         self.usable = {*range(pages + self.limits.index_pages)}

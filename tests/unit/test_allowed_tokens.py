@@ -83,10 +83,11 @@ MODELS = [{}, {"states": 32}, {"states": 32, "saves_within_runs": False}, {"wind
 class SlowGrammars(Simulation):
     """Constrains half of the requests. Their grammar turns slow at random, and its thread works when it likes."""
 
+    vocab_size = len(LETTERS)
+
     def __init__(self, rng, monkeypatch, **limits):
         super().__init__(drafter=Clairvoyant(rng, 6), max_running=6, **limits)
         self.rng, self.monkeypatch, self.jobs, self.constrained, self.num_void = rng, monkeypatch, [], {}, 0
-        self.scheduler.constraints = constraint_manager.ConstraintManager(len(LETTERS))
         self.scheduler.constraints.vocabulary = vocabulary_of(byte_tokenizer(LETTERS))
         monkeypatch.setattr(constraint_manager.concurrent.futures.ThreadPoolExecutor, "submit", self.postpone)
         monkeypatch.setattr(constraint_manager, "_QUICK_MASK_SHARE", -1)
