@@ -23,6 +23,12 @@ def _mask_of(ids: tuple[int, ...] | range, vocab_size: int) -> np.ndarray:
     return np.packbits(is_set, bitorder="little").view(np.int32)
 
 
+@functools.lru_cache(64)
+def _mask_without(ids: tuple[int, ...], vocab_size: int) -> np.ndarray:
+    mask: np.ndarray = _mask_of(range(vocab_size), vocab_size) & ~_mask_of(ids, vocab_size)
+    return mask
+
+
 def allows(mask: np.ndarray, token: int) -> bool:
     return bool(mask.item(token // 32) >> token % 32 & 1)
 
@@ -45,7 +51,8 @@ class AllowedTokens:
         self._stops = _mask_of(constraint.stop_ids, vocab_size)
         # The matcher knows one EOS token, which need not be among those that end this sample.
         endings = (*constraint.stop_ids, matcher_eos_id) if matcher else constraint.stop_ids
-        self._others = _mask_of(range(vocab_size), vocab_size) & ~_mask_of(endings, vocab_size)
+        self._others = _mask_without(endings, vocab_size)
+        self._has_others = bool(self._others.any())
         # Where the tokens between the reasoning's delimiters start and stop, once that is known:
         self._reasoning_start: int | None = None if constraint.reasoning_start else 0
         self._reasoning_stop: int | None = None
@@ -78,11 +85,10 @@ class AllowedTokens:
         if (forced := self._forced_token()) is not None:
             return _mask_of((forced,), self._vocab_size)
         is_too_short = len(self.tokens) < self._constraint.min_tokens
-        if self._matcher is None and not is_too_short:
-            return None
-        mask = self._grammar_mask(self._matcher) if self._matcher else self._others
-        may_stop = self._matcher is None or self._matcher.is_accepting()
-        if may_stop and not (is_too_short and mask.any()):
+        if self._matcher is None:
+            return self._others if is_too_short and self._has_others else None
+        mask = self._grammar_mask(self._matcher)
+        if self._matcher.is_accepting() and not (is_too_short and mask.any()):
             return mask | self._stops
         if not mask.any():
             raise GrammarError("it needs a token that is a stop token, or that the model does not have")

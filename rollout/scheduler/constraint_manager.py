@@ -178,12 +178,13 @@ class ConstraintManager:
 
     @staticmethod
     def _timed_mask(grammar: _Grammar | None, allowed: AllowedTokens) -> np.ndarray | None:
+        if grammar is None:
+            return allowed.mask()
         start = time.thread_time()
         try:
             return allowed.mask()
         finally:
-            if grammar:
-                grammar.mask_seconds += (time.thread_time() - start - grammar.mask_seconds) / _AVERAGED_MASKS
+            grammar.mask_seconds += (time.thread_time() - start - grammar.mask_seconds) / _AVERAGED_MASKS
 
     def _new_allowed_tokens(self, state: _State) -> AllowedTokens:
         constraint = state.constraint
@@ -210,10 +211,13 @@ class ConstraintManager:
 
 
 def _to_message(masks: dict[int, np.ndarray], num_outputs: int) -> TokenMasks:
-    """Returns the masks of some outputs as the ranks take them."""
-    if not masks:
-        return TokenMasks(np.zeros(num_outputs, np.int32), np.zeros((0, 0), np.int32), [])
+    """Returns the masks of some outputs as the ranks take them. Outputs share one array under `min_tokens`."""
     rows = np.zeros(num_outputs, np.int32)
-    rows[list(masks)] = np.arange(1, len(masks) + 1)
-    forced = [index for index, mask in masks.items() if allows_only_one(mask)]
-    return TokenMasks(rows, np.stack(list(masks.values())), forced)
+    if not masks:
+        return TokenMasks(rows, np.zeros((0, 0), np.int32), [])
+    distinct = {id(mask): mask for mask in masks.values()}
+    row_of = {key: row for row, key in enumerate(distinct, 1)}
+    rows[list(masks)] = [row_of[id(mask)] for mask in masks.values()]
+    forcing = {key for key, mask in distinct.items() if allows_only_one(mask)}
+    forced = [index for index, mask in masks.items() if id(mask) in forcing]
+    return TokenMasks(rows, np.stack(list(distinct.values())), forced)

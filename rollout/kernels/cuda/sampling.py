@@ -367,10 +367,10 @@ def sample(
     if tl.load(draw + _KEEP_LOGPROBS) != 0:
         for start in range(0, VOCAB_SIZE, BLOCK):
             ids = start + lanes
-            is_allowed = tl.load(logits + ids, mask=ids < VOCAB_SIZE, other=_BANNED) > _BANNED
-            scores = _scores(logits, ids, peak, scale, VOCAB_SIZE)
+            values = tl.load(logits + ids, mask=ids < VOCAB_SIZE, other=_BANNED)
+            scores = tl.maximum((values - peak) * scale, _FLOOR)
             tl.debug_barrier()
-            kept = tl.where(is_allowed & (scores >= cutoff), scores - log_total, -float("inf"))
+            kept = tl.where((values > _BANNED) & (scores >= cutoff), scores - log_total, -float("inf"))
             tl.store(logits + ids, kept, mask=ids < VOCAB_SIZE)
 
 
