@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollout.frontend.response_formats import GPT_OSS, response_format
+from rollout.frontend.tool_calls import function_of
 from rollout.protocol.chats import clean_messages
 
 _MAX_ROLES = 32
@@ -31,6 +32,7 @@ def render_chat(tokenizer: Any, messages: Any, first_checked: int = 0, /, **opti
         needs_parts = _needs_parts(tokenizer, template)
         if response_format(tokenizer, options.get("tools"), template).name == GPT_OSS.name:
             messages = [_with_thinking(message) for message in messages]
+            options["tools"] = [_with_description(tool) for tool in options.get("tools") or ()] or None
 
     def render(messages: list[dict[str, Any]], **changes: Any) -> str:
         if needs_parts:
@@ -91,16 +93,27 @@ def _with_thinking(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"thinking": thinking}
 
 
+def _with_description(tool: Any) -> Any:
+    """Returns a tool with a description, which APIs leave optional and gpt-oss's template does not."""
+    return tool if callable(tool) else tool | {"function": {"description": ""} | function_of(tool)}
+
+
 def _check_roles_are_shown(
     messages: list[dict[str, Any]], first_checked: int, chat: str, render: Callable[..., str]
 ) -> None:
-    """Raises ValueError if the template skips a role, as templates do with one that they do not know."""
+    """Raises ValueError if the template skips a role, as templates do with one that they do not know.
+
+    Some also show only a chat's first system message, so its last is checked too.
+    """
     first_uses = {messages[at]["role"]: at for at in reversed(range(first_checked, len(messages)))}
     if len(first_uses) > _MAX_ROLES:
         raise ValueError(f"messages may have at most {_MAX_ROLES} different roles")
-    for role in first_uses.keys() - {"user", "assistant"}:
+    places = {at for role, at in first_uses.items() if role not in ("user", "assistant")}
+    places.update([at for at in range(first_checked, len(messages)) if messages[at]["role"] == "system"][-1:])
+    for at in places:
+        role = messages[at]["role"]
         changed = list(messages)
-        changed[first_uses[role]] = changed[first_uses[role]] | {"content": secrets.token_hex(8)}
+        changed[at] = changed[at] | {"content": secrets.token_hex(8)}
         if chat == render(changed):
             raise ValueError(f"this model's chat template shows nothing for a message with the role {role!r:.40}")
 

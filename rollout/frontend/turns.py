@@ -11,6 +11,8 @@ from rollout.protocol.outputs import Completion
 
 Message = dict[str, Any]
 
+_RECENT_MESSAGES = 16
+
 
 def ids_after_turn(
     tokenizer: Any,
@@ -30,7 +32,7 @@ def ids_after_turn(
     marker = secrets.token_hex(16)
     found = response_format(tokenizer, options.get("tools"), options.get("chat_template"))
     calls = reply.get("tool_calls") if found.call_end else None
-    before = [*history, _stand_in(marker, calls)]
+    before = [*_without_middle(history), _stand_in(marker, calls)]
 
     def text_after_stand_in(following: Sequence[Message], **changes: Any) -> str:
         is_prefill = bool(following and options.get("continue_final_message"))
@@ -62,6 +64,15 @@ def ids_after_turn(
         if is_tag or not ending or ending in found.dropped:
             return ids
     return ids[start + 1 :]
+
+
+def _without_middle(history: Sequence[Message]) -> list[Message]:
+    """Returns a chat's first request and its latest turns. Gemma 4's template takes seconds for a whole long one."""
+    roles = [message["role"] for message in history]
+    first_request = roles.index("user") if "user" in roles else 0
+    turns = [at for at, role in enumerate(roles) if role == "assistant" and at > first_request]
+    older = [at for at in turns if at <= len(history) - _RECENT_MESSAGES]
+    return [*history[: older[0]], *history[older[-1] :]] if older else list(history)
 
 
 def _stand_in(marker: str, calls: list[Message] | None) -> Message:

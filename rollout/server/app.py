@@ -102,6 +102,8 @@ async def _check_and_answer(request: web.Request, handler: Handler, access: Acce
     failure = None
     recording = None
     try:
+        if request.path.startswith("/recordings/") and request.match_info.http_exception:
+            raise request.match_info.http_exception  # an agent that tries a route must not hear that its key is wrong
         if access == "recording":
             recording = request.app[RECORDINGS].of_agent(request)
             request = request.clone(client_max_size=MAX_AGENT_BODY_BYTES)

@@ -21,6 +21,7 @@ from support.families import true_routes
 from rollout import EngineUnavailable, InvalidRequest, InvalidState, SamplingParams
 from rollout.frontend.tool_calls import can_parse
 from rollout.server.app import DIALECTS
+from rollout.server.compat.chat_request import MAX_MESSAGES
 from rollout.server.recordings.store import MAX_OPEN_REQUESTS
 from trainer_bridge import AsyncRolloutClient, RolloutClient
 from trainer_bridge.batches import padded, token_logprobs
@@ -182,6 +183,49 @@ def test_retries_rewrites_and_sub_agents_give_several_episodes(client, model):
     assert gap(model, episodes) < 1e-4
 
 
+def test_the_habits_of_agent_harnesses_keep_one_episode(client):
+    marked = QUESTION | {"cache_control": {"type": "ephemeral"}}  # only ever on the last message
+    with client.record(PARAMS) as recording:
+        empty, ids = ask(recording, [marked], reasoning_effort="none", max_tokens=1, stop="<think>")
+        ask(recording, [QUESTION, empty | {"content": None}, marked], reasoning_effort="none")
+        (episode,) = recording.episodes()
+        assert ids_of(episode)[: len(ids)] == ids and "</think>" in TOKENIZER.decode(episode.prompt_ids)
+
+        api = api_of(recording)
+        api.responses.create(model="gpt-5", instructions="A", input=[{"role": "developer", "content": "B"}, QUESTION])
+        assert recording.episodes()[-1].messages[:2] == [{"role": "system", "content": "A\n\nB"}, QUESTION]
+        with pytest.raises(openai.NotFoundError):
+            api.responses.compact(model="gpt-5", input="Hi")
+        with pytest.raises(openai.BadRequestError, match=r"prompt is too long.*maximum context length is 2048") as full:
+            api.responses.create(model="gpt-5", input="x" * 3000)
+        assert full.value.code == "context_length_exceeded"
+        with pytest.raises(openai.BadRequestError, match=f"at most {MAX_MESSAGES} messages"):
+            ask(recording, [QUESTION] * (MAX_MESSAGES + 1))
+
+
+def test_the_trainer_may_keep_stop_strings_in_the_reply(client):
+    with client.record(SamplingParams(stop="<th", include_stop_str_in_output=True)) as recording:
+        assert ask(recording, [QUESTION])[0]["content"] == "<th"
+
+
+def test_a_tool_loop_goes_on_through_sleep_and_syncs(client, model):
+    newer = agent_model(seed=1)
+    with client.record(PARAMS) as recording, ThreadPoolExecutor(1) as pool:
+        reply, _ = ask(recording, [QUESTION], tools=CHAT_TOOLS)
+        client.sleep()
+        messages = [QUESTION, reply, QUESTION]
+        asking = pool.submit(ask, recording, messages, tools=CHAT_TOOLS, tool_choice="required", max_tokens=12)
+        wait_until(lambda: recording.episodes() and "still running" in str(recording.failures))
+        client.update_weights(newer, version=1)
+        client.wake()
+        asking.result(60)
+        (episode,) = recording.episodes()
+    batch = padded([episode])
+    for version, weights in enumerate((model, newer)):
+        gaps = token_logprobs(weights, batch, PARAMS, TOKENIZER) - batch.logprobs
+        assert gaps[batch.loss_mask & (batch.weight_versions == version)].abs().max() < 1e-4
+
+
 def test_a_prefill_follows_the_turns_before_it(client, model):
     with client.record(PARAMS) as recording:
         claude = anthropic.Anthropic(base_url=recording.base_url, api_key=recording.api_key)
@@ -235,6 +279,7 @@ def test_the_trainer_chooses_the_policy(client, model):
         with client.record(SamplingParams(policy=policy, max_tokens=8)) as recording:
             api_of(recording).responses.create(model="default" if policy else "old", input="Hi")
             assert gap(served, recording.episodes()) < 1e-4
+            assert [card.id == "old" for card in api_of(recording).models.list()] == [bool(policy)]
     client.drop_policy("old")
     with pytest.raises(InvalidRequest, match="old"), client.record(SamplingParams(policy="old")):
         pass
@@ -315,6 +360,8 @@ def test_requests_that_leave_no_turn_are_reported(client, caplog):
 
 def test_memory_is_bounded_and_what_was_recorded_stays(client):
     with client.record(PARAMS, max_bytes=12_000) as recording:
+        with pytest.raises(openai.BadRequestError, match="n is too large"):
+            ask(recording, [QUESTION | {"unseen": "x" * 1000}], n=8)
         with pytest.raises(openai.BadRequestError, match="max_bytes"):
             for num_answered in range(10):  # noqa: B007
                 ask(recording, [QUESTION])

@@ -6,6 +6,7 @@ import json
 import random
 import re
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,11 +15,13 @@ from support.agent_model import CHAT_TOOLS, agent_tokenizer
 from support.chat_models import chat_tokenizer
 
 from rollout import Sample, SamplingParams
+from rollout.frontend import turns
+from rollout.frontend.chat_template import render_chat
 from rollout.frontend.response_parser import ParsedMessage
 from rollout.frontend.tokenizer import Tokenizer
 from rollout.frontend.tool_calls import ToolCall
 from rollout.protocol.codec import MSGPACK
-from rollout.protocol.outputs import RoutedExperts
+from rollout.protocol.outputs import Completion, RoutedExperts
 from rollout.protocol.recordings import OpenRecording, Recorded
 from rollout.server.compat.chat_request import ChatRequest
 from rollout.server.recordings.recorder import RequestRecorder
@@ -165,7 +168,6 @@ def test_every_episode_is_true_and_every_turn_is_trained_on_once(follow_template
 def test_other_templates_continue_after_calls_and_answers(template, tmp_path):
     tokenizer = chat_tokenizer(template)
     state = SimpleNamespace(tokenizer=Tokenizer(saved(tokenizer, tmp_path), False))
-    tools = [tool | {"function": tool["function"] | {"description": "Sums."}} for tool in CHAT_TOOLS]
     calls = [ParsedMessage("Hm", "", [ToolCall("add", {"a": a, "b": 4})]) for a in (1, 2)]
 
     async def play():
@@ -174,7 +176,7 @@ def test_other_templates_continue_after_calls_and_answers(template, tmp_path):
         messages = [{"role": "user", "content": "Add."}]
         for number, message in enumerate([*calls, ParsedMessage("So", "6", []), calls[0]]):
             recorder = RequestRecorder(state, recording)
-            request = ChatRequest(messages=messages, tools=tools, params=SamplingParams(), request_id="")
+            request = ChatRequest(messages=messages, tools=CHAT_TOOLS, params=SamplingParams(), request_id="")
             ids = await recorder.prompt_ids(recorder.adjust(request))
             sample = Sample(request_id="", prompt_index=0, prompt_ids=ids, seed=0, finish_reason="length")
             sample.token_ids, sample.logprobs, sample.weight_versions = [number], [-1.0], [0]
@@ -188,3 +190,40 @@ def test_other_templates_continue_after_calls_and_answers(template, tmp_path):
     (episode,) = asyncio.run(play())
     assert list(itertools.compress(episode.token_ids, episode.loss_mask)) == [0, 1, 2, 3]
     assert re.findall(r"answer (\d)", tokenizer.decode(episode.token_ids)) == ["0", "1", "2"]
+
+
+def long_chat(num_turns):
+    """Returns a chat that ends with a call and its result."""
+    messages = [{"role": "system", "content": "Be brief."}]
+    for number in range(num_turns):
+        if number % 5 == 0:
+            messages += [{"role": "assistant", "content": "Done."}] if number else []
+            messages.append({"role": "user", "content": f"Task {number}"})
+        call = ToolCall("add", {"a": number, "b": 4})
+        messages.append(ParsedMessage("", "", [call]).to_dict())
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": f"answer {number}"})
+    return messages
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "llama3_1", "gptoss", "gemma4", "glm4moe"])
+def test_only_the_ends_of_a_long_chat_are_rendered_for_the_next_turn(template, monkeypatch):
+    tokenizer = chat_tokenizer(template)
+    *history, reply, result = messages = long_chat(40)
+    whole = render_chat(tokenizer, messages, tools=CHAT_TOOLS)  # which have no descriptions
+    lengths = []
+
+    def render(tokenizer, messages, *first_checked, **options):
+        lengths.append(len(messages))
+        return render_chat(tokenizer, messages, *first_checked, **options)
+
+    monkeypatch.setattr(turns, "render_chat", render)
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    ids = turns.ids_after_turn(tokenizer, history, reply, Completion(), [result], {"tools": CHAT_TOOLS}, encode)
+    assert "answer 39" in tokenizer.decode(ids) and whole.endswith(tokenizer.decode(ids))
+    assert max(lengths) < 25
+
+
+def test_a_system_message_that_the_template_drops_is_refused():
+    system = {"role": "system", "content": "Be brief."}
+    with pytest.raises(ValueError, match=r"shows nothing .* 'system'"):
+        render_chat(chat_tokenizer("gptoss"), [system, {"role": "user", "content": "Hi"}, system])

@@ -17,7 +17,7 @@ from rollout.protocol.sampling_params import SamplingParams
 from rollout.server.compat.blocks import BlockStep, block_steps, whole_blocks
 from rollout.server.compat.body import Body, read_body
 from rollout.server.compat.chat import Chat, Recorder, start_chat
-from rollout.server.compat.chat_request import ChatRequest, NamedTool, encode_chat, tokenizer_of
+from rollout.server.compat.chat_request import ChatRequest, NamedTool, encode_chat, tokenizer_of, with_system_prompt
 from rollout.server.compat.openai.models import policy_named
 from rollout.server.compat.sse import send_named_events
 from rollout.server.route import Route, json_reply
@@ -171,12 +171,11 @@ def _input_messages(role: str, blocks: list[Block]) -> list[JsonObject]:
 
 
 def _chat_messages(body: CountTokensBody) -> list[JsonObject]:
-    system = _BILLING_LINE.sub("", _text_of(body.system))
-    messages: list[JsonObject] = [{"role": "system", "content": system}] if system else []
+    messages: list[JsonObject] = []
     for role, run in itertools.groupby(body.messages, lambda message: message.role):  # Anthropic joins these too
         blocks = [block for message in run for block in message.blocks]
         messages += [_assistant_message(blocks)] if role == "assistant" else _input_messages(role, blocks)
-    return messages
+    return with_system_prompt(_BILLING_LINE.sub("", _text_of(body.system)), messages)
 
 
 def _chat_tool(tool: AnthropicTool) -> JsonObject:
@@ -193,7 +192,10 @@ def _tool_choice(choice: AnthropicToolChoice) -> Literal["auto", "none", "requir
 
 
 def _chat_request(body: CountTokensBody, params: SamplingParams, stream: bool = False) -> ChatRequest:
+    """Translates a body. It takes as long as the conversation is, so it runs in a thread."""
     messages = _chat_messages(body)
+    if not messages:
+        raise InvalidRequest("messages is empty")
     is_prefill = messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
     variables: JsonObject = {"continue_final_message": is_prefill}
     if body.thinking:
@@ -287,7 +289,7 @@ async def create_message(request: web.Request, recorder: Recorder | None = None)
         thinking_budget=body.thinking.budget_tokens if body.thinking and can_reason else None,
         json_schema=output_format.schema if output_format else None,
     )
-    chat_request = _chat_request(body, params, body.stream)
+    chat_request = await asyncio.to_thread(_chat_request, body, params, body.stream)
     async with start_chat(state, chat_request, recorder) as chat:
         builder = _MessageBuilder(chat, chat_request.request_id, chat.generation.policy or state.model_name)
         if body.stream:
@@ -298,7 +300,7 @@ async def create_message(request: web.Request, recorder: Recorder | None = None)
 async def count_tokens(request: web.Request) -> web.Response:
     body = await read_body(request, CountTokensBody)
     state = await state_of(request)
-    prompt_ids = await asyncio.to_thread(encode_chat, state, _chat_request(body, SamplingParams()))
+    prompt_ids = await asyncio.to_thread(lambda: encode_chat(state, _chat_request(body, SamplingParams())))
     return json_reply({"input_tokens": len(prompt_ids)})
 
 

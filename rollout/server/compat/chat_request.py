@@ -1,6 +1,7 @@
 """The request that every dialect translates a chat to, and its prompt."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
@@ -12,6 +13,8 @@ from rollout.protocol.chats import plain_data
 from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.sampling_params import SamplingParams
 from rollout.server.state import ServerState
+
+MAX_MESSAGES = 16384  # in one request. Some templates take time that is quadratic in their number
 
 
 class NamedTool(NamedTuple):
@@ -59,17 +62,34 @@ class _Message(msgspec.Struct):
     reasoning: str | None = None
 
 
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """Returns the template's variables for one of OpenAI's reasoning efforts."""
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
+
+
+def with_system_prompt(system: str | None, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Joins a system prompt and the system messages that open a chat into one, since many templates take no more."""
+    opening = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    text = "\n\n".join(filter(None, [system, *(message["content"] for message in opening)]))
+    rest = messages[len(opening) :]
+    return [{"role": "system", "content": text}, *rest] if text else rest
+
+
 def template_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Returns messages as chat templates want them: a tool call's arguments parsed, and `developer` as `system`."""
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(f"a chat may have at most {MAX_MESSAGES} messages")
     return [_for_template(message) for message in messages]
 
 
 def _for_template(given: dict[str, Any]) -> dict[str, Any]:
     message = msgspec.convert(given, _Message)
     reasoning = message.reasoning_content or message.reasoning
-    if message.content is None and not message.tool_calls and not reasoning:
+    is_empty_reply = message.role == "assistant" and "content" in given  # which some clients send back as null
+    if message.content is None and not message.tool_calls and not reasoning and not is_empty_reply:
         raise ValueError("a message needs content or tool_calls")
     result = {"content": ""} | {name: value for name, value in given.items() if value is not None}
+    result.pop("cache_control", None)  # agents move it to their last message, which leaves the chat the same
     if message.role == "developer":
         result["role"] = "system"
     if message.tool_calls:

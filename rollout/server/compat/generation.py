@@ -14,6 +14,9 @@ from rollout.server.state import ServerState, VersionNamer
 
 Prompts = list[int | str | list[int]]  # one prompt's token ids, or a batch
 
+# Agents shorten their history when an error has Anthropic's or OpenAI's words for a full context. This has both.
+PROMPT_TOO_LONG = "The prompt is too long: this model's maximum context length is"
+
 
 class Output(NamedTuple):
     """A sample, and its first sibling, which alone has the prompt's ids and logprobs."""
@@ -53,7 +56,8 @@ class Generation:
         longest = max(len(output.first_sibling.prompt_ids) for output in self.outputs)
         if longest < info.max_model_len:
             return
-        message = f"{self._prompt_field} has {longest} tokens, which fills the context length of {info.max_model_len}"
+        message = f"{self._prompt_field} has {longest} tokens, which fills the context. "
+        message += f"{PROMPT_TOO_LONG} {info.max_model_len} tokens"
         if info.lowered_limit_error:
             message += f". {info.lowered_limit_error}"
         raise InvalidRequest(message)

@@ -1,6 +1,7 @@
 """One request of a recording's agent: its settings, its prompt, and the turns that it leaves."""
 
 import asyncio
+import contextlib
 import dataclasses
 import secrets
 from typing import Self
@@ -26,7 +27,8 @@ from rollout.server.state import ServerState
 MAX_CHOICES = 64  # a request's `n`
 
 # What an agent decides. All else is the trainer's, which must be able to compute every logprob again.
-_AGENTS_SETTINGS = ("n", "top_logprobs", "skip_special_tokens", "include_stop_str_in_output")
+_AGENTS_SETTINGS = ("n", "top_logprobs")
+_TEXT_SETTINGS = ("skip_special_tokens", "include_stop_str_in_output")  # the agent's, unless the trainer gives them
 _ENDING_VARIABLES = ("add_generation_prompt", "continue_final_message")  # these change no earlier turn
 
 
@@ -41,12 +43,14 @@ def turn_params(fixed: SamplingParams, asked: SamplingParams, seed: int | None) 
     """
     max_tokens = _least(fixed.max_tokens, asked.max_tokens)
     from_agent = _AGENTS_SETTINGS + (() if fixed.grammar_field else GRAMMAR_FIELDS)
+    from_agent += tuple(name for name in _TEXT_SETTINGS if getattr(fixed, name) is None)
     return replace(
         fixed,
         seed=seed,
         max_tokens=max_tokens,
         min_tokens=_least(fixed.min_tokens, max_tokens),
         thinking_budget=_least(fixed.thinking_budget, asked.thinking_budget),
+        return_entropy=fixed.return_entropy or asked.return_entropy,
         stop=(*(fixed.stop or ()), *(asked.stop or ())),
         stop_token_ids=(*(fixed.stop_token_ids or ()), *(asked.stop_token_ids or ())),
         **{name: getattr(asked, name) for name in from_agent},
@@ -56,9 +60,11 @@ def turn_params(fixed: SamplingParams, asked: SamplingParams, seed: int | None) 
 class RequestRecorder:
     """The `Recorder` of one request. It runs on the server's event loop, and tokenises on other threads."""
 
-    def __init__(self, state: ServerState, recording: Recording) -> None:
+    def __init__(self, state: ServerState, recording: Recording, request_bytes: int = 0) -> None:
         self._state = state
         self._recording = recording
+        self._request_bytes = request_bytes
+        self._room = contextlib.ExitStack()
         self._prompt: TurnPrompt | None = None
         self._prefill = ""  # the start of the reply, if the request gives it
         self._num_unfinished = 1
@@ -70,6 +76,7 @@ class RequestRecorder:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Tells the trainer of a reply that has broken off. The middleware tells it of an error that is raised."""
+        self._room.close()
         self._recording.drawing.discard(self)
         if self._num_unfinished and not isinstance(error, Exception):
             self._recording.note_failure(self._failure)
@@ -79,6 +86,7 @@ class RequestRecorder:
             raise InvalidRequest(f"n may be at most {MAX_CHOICES} in a recording")
         if request.params.prompt_logprobs:
             raise InvalidRequest("prompt_logprobs cannot be had in a recording, which only generates")
+        self._room.enter_context(self._recording.room_for_siblings((request.params.n - 1) * self._request_bytes))
         fixed = self._recording.settings.params
         self._num_unfinished = request.params.n
         return dataclasses.replace(
@@ -86,6 +94,7 @@ class RequestRecorder:
             params=turn_params(fixed, request.params, self._recording.next_seed()),
             request_id=f"recorded-{secrets.token_hex(16)}",  # an agent must not take the id of another's request
             template_variables=request.template_variables | (fixed.chat_template_kwargs or {}),
+            add_special_tokens=request.add_special_tokens or bool(fixed.add_special_tokens),
         )
 
     async def prompt_ids(self, request: ChatRequest) -> list[int]:

@@ -21,11 +21,11 @@ from rollout.server import native
 from rollout.server.compat import anthropic
 from rollout.server.compat.chat_request import tokenizer_of
 from rollout.server.compat.openai.chat import ChatBody, chat_completions
-from rollout.server.compat.openai.models import list_models
+from rollout.server.compat.openai.models import model_card
 from rollout.server.compat.openai.responses import ResponsesBody, create_response
 from rollout.server.recordings.recorder import RequestRecorder
 from rollout.server.recordings.store import RECORDINGS
-from rollout.server.route import Route
+from rollout.server.route import Route, json_reply
 from rollout.server.state import state_of
 
 _BASE_PATH = "/recordings/{name}/v1"
@@ -72,8 +72,15 @@ async def _close(request: web.Request) -> web.Response:
 async def _record(handler: RecordedHandler, request: web.Request) -> web.StreamResponse:
     state = await state_of(request)
     recording = request.app[RECORDINGS].of_agent(request)
-    with recording.room_for_turn(len(await request.read())), RequestRecorder(state, recording) as recorder:
+    request_bytes = len(await request.read())
+    with recording.room_for_turn(request_bytes), RequestRecorder(state, recording, request_bytes) as recorder:
         return await handler(request, recorder)
+
+
+async def _list_models(request: web.Request) -> web.Response:
+    """Lists the recording's policy alone, since its agent can have no other."""
+    policy = request.app[RECORDINGS].of_agent(request).settings.params.policy
+    return json_reply({"object": "list", "data": [model_card(await state_of(request), policy)]})
 
 
 async def _create_response(request: web.Request, recorder: RequestRecorder) -> web.StreamResponse:
@@ -104,5 +111,5 @@ AGENT_ROUTES = [
         )
         for path in _MESSAGES_PATHS
     ),
-    Route("GET", f"{_BASE_PATH}/models", list_models, "recording"),
+    Route("GET", f"{_BASE_PATH}/models", _list_models, "recording"),
 ]

@@ -89,17 +89,26 @@ class Recording:
         finally:
             self._requests.remove(task)
 
-    @contextlib.contextmanager
-    def room_for_turn(self, request_bytes: int) -> Iterator[None]:
+    def room_for_turn(self, request_bytes: int) -> contextlib.AbstractContextManager[None]:
         """Counts a request's body while it runs. The limits apply before it does, so no drawn turn is dropped."""
         if self._num_bytes >= self.settings.max_bytes:
             raise InvalidRequest(f"The recording is full: its max_bytes is {self.settings.max_bytes}")
         self._memory.require_room()
-        self.count_bytes(request_bytes)
+        return self._counting(request_bytes)
+
+    def room_for_siblings(self, num_bytes: int) -> contextlib.AbstractContextManager[None]:
+        """Counts the copies of a request that its further choices will keep. Those may not pass the limit."""
+        if num_bytes and self._num_bytes + num_bytes > self.settings.max_bytes:
+            raise InvalidRequest(f"n is too large for this recording, whose max_bytes is {self.settings.max_bytes}")
+        return self._counting(num_bytes)
+
+    @contextlib.contextmanager
+    def _counting(self, num_bytes: int) -> Iterator[None]:
+        self.count_bytes(num_bytes)
         try:
             yield
         finally:
-            self.count_bytes(-request_bytes)
+            self.count_bytes(-num_bytes)
 
     def note_failure(self, cause: str) -> None:
         """Counts a request that has left no turn, for the trainer to read."""

@@ -14,7 +14,7 @@ from rollout.protocol.errors import InvalidRequest
 from rollout.protocol.outputs import Completion
 from rollout.server.compat.body import read_body
 from rollout.server.compat.chat import Chat, Recorder, Update, start_chat
-from rollout.server.compat.chat_request import ChatRequest, NamedTool
+from rollout.server.compat.chat_request import ChatRequest, NamedTool, effort_variables
 from rollout.server.compat.openai.choices import ResponseBuilder
 from rollout.server.compat.openai.errors import error_body
 from rollout.server.compat.openai.fields import CommonFields, MaxTokens, NumTopLogprobs
@@ -48,6 +48,7 @@ class ChatBody(CommonFields, kw_only=True):
     tools: list[dict[str, Any]] = []
     tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
     separate_reasoning: bool = True
     include_reasoning: bool = True
     skip_special_tokens: bool | None = None  # type: ignore[assignment]
@@ -59,7 +60,7 @@ class ChatBody(CommonFields, kw_only=True):
     def to_request(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true")
-        variables = {"continue_final_message": self.continue_final_message}
+        variables = effort_variables(self.reasoning_effort) | {"continue_final_message": self.continue_final_message}
         if self.add_generation_prompt is not None:
             variables["add_generation_prompt"] = self.add_generation_prompt
         choice = self.tool_choice

@@ -6,6 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from rollout.protocol.errors import Failure
+from rollout.server.compat.generation import PROMPT_TOO_LONG
 from rollout.server.route import json_reply
 
 
@@ -20,7 +21,7 @@ def error_body(failure: Failure, status: int) -> dict[str, Any]:
         "message": failure.message,
         "type": "invalid_request_error" if status < 500 else "server_error",
         "param": _field_named_in(failure.message),
-        "code": failure.type,
+        "code": "context_length_exceeded" if PROMPT_TOO_LONG in failure.message else failure.type,
     }
     return {"error": error}
 

@@ -45,6 +45,7 @@ class CommonFields(SamplingFields):
         "safety_identifier",
         "service_tier",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "prediction",
         "store",

@@ -24,7 +24,7 @@ async def policy_named(state: ServerState, model: str) -> str | None:
     return model
 
 
-def _model_card(state: ServerState, policy: str | None) -> dict[str, Any]:
+def model_card(state: ServerState, policy: str | None) -> dict[str, Any]:
     card = {
         "id": policy or state.model_name,
         "object": "model",
@@ -39,9 +39,9 @@ def _model_card(state: ServerState, policy: str | None) -> dict[str, Any]:
 async def list_models(request: web.Request) -> web.Response:
     state = await state_of(request)
     policies = (await state.engine.call(GetStatus())).policies
-    return json_reply({"object": "list", "data": [_model_card(state, policy) for policy in (None, *policies)]})
+    return json_reply({"object": "list", "data": [model_card(state, policy) for policy in (None, *policies)]})
 
 
 async def get_model(request: web.Request) -> web.Response:
     state = await state_of(request)
-    return json_reply(_model_card(state, await policy_named(state, request.match_info["name"])))
+    return json_reply(model_card(state, await policy_named(state, request.match_info["name"])))

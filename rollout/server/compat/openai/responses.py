@@ -1,6 +1,7 @@
 """OpenAI's Responses API, translated into a chat."""
 
 # ruff: noqa: RUF012 (msgspec copies defaults)
+import asyncio
 import itertools
 import secrets
 import time
@@ -16,7 +17,7 @@ from rollout.protocol.sampling_params import SamplingParams
 from rollout.server.compat.blocks import BlockStep, block_steps, whole_blocks
 from rollout.server.compat.body import Body, read_body
 from rollout.server.compat.chat import Chat, Recorder, start_chat
-from rollout.server.compat.chat_request import ChatRequest, NamedTool
+from rollout.server.compat.chat_request import ChatRequest, NamedTool, effort_variables, with_system_prompt
 from rollout.server.compat.openai.models import policy_named
 from rollout.server.compat.openai.response_items import Item, ResponseStore, chat_messages
 from rollout.server.compat.sse import send_named_events
@@ -101,15 +102,11 @@ def _chat_tool(tool: FunctionTool) -> JsonObject:
     return {"type": function.pop("type"), "function": function}
 
 
-def _chat_request(body: ResponsesBody, earlier_items: list[Item]) -> ChatRequest:
-    messages = chat_messages(earlier_items + body.items)
+def _chat_request(body: ResponsesBody, store: ResponseStore | None) -> ChatRequest:
+    """Translates a body. It takes as long as the conversation is, so it runs in a thread."""
+    messages = chat_messages(_earlier_items(body, store) + body.items)
     if not messages:
         raise InvalidRequest("input is empty")
-    if body.instructions:
-        messages.insert(0, {"role": "system", "content": body.instructions})
-    variables: JsonObject = {}
-    if effort := body.reasoning.effort:
-        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
     choice = body.tool_choice
     params = SamplingParams(
         max_tokens=body.max_output_tokens,
@@ -119,14 +116,14 @@ def _chat_request(body: ResponsesBody, earlier_items: list[Item]) -> ChatRequest
         json_schema=body.text.format.json_schema(),
     )
     return ChatRequest(
-        messages=messages,
+        messages=with_system_prompt(body.instructions, messages),
         params=params,
         request_id=f"resp_{secrets.token_hex(16)}",
         stream=body.stream,
         tools=[_chat_tool(tool) for tool in body.tools],
         tool_choice=NamedTool(choice.name) if isinstance(choice, FunctionChoice) else choice,
         parallel_tool_calls=body.parallel_tool_calls,
-        template_variables=variables | body.chat_template_kwargs,
+        template_variables=effort_variables(body.reasoning.effort) | body.chat_template_kwargs,
     )
 
 
@@ -253,8 +250,8 @@ async def create_response(
     body = await read_body(request, ResponsesBody)
     state = await state_of(request)
     policy = None if recorder else await policy_named(state, body.model)
-    chat_request = _chat_request(body, _earlier_items(body, store)).for_policy(policy)
-    async with start_chat(state, chat_request, recorder) as chat:
+    chat_request = await asyncio.to_thread(_chat_request, body, store)
+    async with start_chat(state, chat_request.for_policy(policy), recorder) as chat:
         model = chat.generation.policy or state.model_name
         builder = _ResponseBuilder(chat, body, chat_request.request_id, model, store)
         if body.stream:
