@@ -310,14 +310,14 @@ class CpuOps(Ops):
         either_norm = norm or update_norm
         width = either_norm.weight.shape[0] if either_norm else x.shape[1]
         rows = (num_rows, x, update, out, common_stride(x, update, out), x.shape[1] // width, width)
-        norms: tuple[Argument, ...] = (*_norm_operands(norm), *_norm_operands(update_norm))
+        norms = (*_norm_operands(norm), *_norm_operands(update_norm))
         self._run(rowwise.rms_norm, *rows, *norms, layer_scalar)
 
     def gated_activation(
         self, num_rows: RowCount, activation: Activation, gate: Tensor, up: Tensor, out: Tensor
     ) -> None:
         heads = gate if gate.dim() == 3 else gate[:, None]
-        operands = (heads, *heads.stride()[:2], up, up.stride(0), out, out.stride(0))
+        operands = (heads, heads.stride(0), heads.stride(1), up, up.stride(0), out, out.stride(0))
         self._run(rowwise.gated_activation, num_rows, *activation, *heads.shape[1:], *operands)
 
     def soft_cap(self, num_rows: RowCount, x: Tensor, cap: float) -> None:
