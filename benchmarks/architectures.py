@@ -119,7 +119,7 @@ def compare(name, arguments):
         tokens_per_second(engine, warm_up)
         ours = {workload: tokens_per_second(engine, *work) for workload, work in works.items()}
         dtype = getattr(torch, arguments.dtype)
-        machine = roofline.measure_machine("cpu", dtype, engine.status().threads)
+        machine = roofline.measure_machine("cpu", torch.float32, engine.status().threads)
     peer_name, theirs = "", {}
     if arguments.vllm_python:
         with peer_of(name, folder, arguments.vllm_python) as (peer_name, peer):

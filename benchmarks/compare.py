@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import statistics
 from pathlib import Path
 
 import models
@@ -12,16 +13,21 @@ import throughput
 from matplotlib import pyplot
 
 CHART = Path(__file__).parent.parent / "docs" / "throughput.svg"
-BARS = {"ours": ("rollout", "#d9480f"), "vLLM bfloat16": (None, "#748ffc"), "vLLM float32": (None, "#adb5bd")}
-COLUMNS = {  # by the key of a result: a title and a format
-    "ours": ("rollout", "{:.0f}"),
-    "of roofline": ("Of roofline", "{:.0%}"),
-    "vLLM float32": ("vLLM float32", "{:.0f}"),
-    "over float32": ("Ratio", "{:.2f}×"),
-    "vLLM bfloat16": ("vLLM bfloat16", "{:.0f}"),
-    "over bfloat16": ("Ratio", "{:.2f}×"),
-    "float32 over float32": ("Both float32", "{:.2f}×"),
+BARS = {  # by the key of a result: a label and a colour
+    "bfloat16": ('rollout, compute_dtype="bfloat16"', "#d9480f"),
+    "float32": ("rollout, float32 (the default)", "#ffa94d"),
+    "vLLM": ("vLLM, bfloat16", "#748ffc"),
 }
+COLUMNS = {  # by the key of a result: a title and a format
+    "vLLM": ("vLLM", "{:,.0f}"),
+    "bfloat16": ("rollout, bfloat16", "{:,.0f}"),
+    "bfloat16 ratio": ("Ratio", "{:.2f}×"),
+    "bfloat16 of roofline": ("Of roofline", "{:.0%}"),
+    "float32": ("rollout, float32", "{:,.0f}"),
+    "float32 ratio": ("Ratio", "{:.2f}×"),
+    "float32 of roofline": ("Of roofline", "{:.0%}"),
+}
+CHARTED_MODEL = "135M"
 
 
 def table(header, rows):
@@ -40,36 +46,46 @@ def draw(results):
     figure, axes = pyplot.subplots(figsize=(8, 0.55 * len(results) + 1), layout="constrained")
     for index, (key, (label, colour)) in enumerate(BARS.items()):
         places = [row + 0.27 * (index - 1) for row in range(len(results))]
-        bars = axes.barh(places, [each[key] for each in results.values()], 0.25, color=colour, label=label or key)
+        bars = axes.barh(places, [each[key] for each in results.values()], 0.25, color=colour, label=label)
         axes.bar_label(bars, fmt="%.0f", padding=3, fontsize=8)
     axes.set_yticks(range(len(results)), results)
     axes.invert_yaxis()
-    axes.set_xlabel("Output tokens a second on CPU, SmolLM2-135M unless marked")
+    axes.set_xlabel("Output tokens a second on CPU, SmolLM2-135M")
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
-def show_throughput(python):
+def show_throughput(flags):
     results = {}
 
     def rows():
-        for name, result in throughput.against_vllm(python):
-            results[name] = result
-            yield name, *(form.format(result[key]) if key in result else "" for key, (_, form) in COLUMNS.items())
+        for model, case, result in throughput.against_vllm(flags.vllm_python, flags.peer_dtype, flags.rounds):
+            results.setdefault(model, {})[case] = result
+            yield (
+                model,
+                case,
+                *(form.format(result[key]) if key in result else "" for key, (_, form) in COLUMNS.items()),
+            )
 
-    table(["Workload", *(title for title, _ in COLUMNS.values())], rows())
-    for dtype in ("float32", "bfloat16"):
-        errors = [result[f"vLLM {dtype} error"] for result in results.values()]
-        print(f"\nvLLM in {dtype}: a sample's largest logprob error is {min(errors):.1g} to {max(errors):.1g}.")
-    draw(results)
+    def summary(model):
+        cases = results[model].values()
+        ratios = (statistics.geometric_mean(each[f"{name} ratio"] for each in cases) for name in throughput.COMPUTE)
+        errors = (statistics.mean(each[f"{name} error"] for each in cases) for name in ("vLLM", "bfloat16"))
+        return model, *(f"{ratio:.2f}×" for ratio in ratios), *(f"{error:.2g}" for error in errors)
+
+    table(["Model", "Workload", *(title for title, _ in COLUMNS.values())], rows())
+    header = ["Model", "Mean ratio, bfloat16", "Mean ratio, float32", "vLLM's error", "Our error in bfloat16"]
+    table(header, map(summary, results))
+    if flags.peer_dtype == "bfloat16":
+        draw(results[CHARTED_MODEL])
 
 
-def show_models(python):
-    rows = (
-        (model, peer, f"{ours:.0f}", f"{theirs:.0f}", f"{ratio:.2f}×")
-        for model, peer, ours, theirs, ratio in models.comparisons(python)
+def show_models(_):
+    ours, theirs = models.gpt2_rates()
+    table(
+        ["Model", "rollout", "transformers", "Ratio"],
+        [("GPT-2", f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}×")],
     )
-    table(["Model", "Peer", "rollout", "Peer's rate", "Ratio"], rows)
 
 
 def show_http(_):
@@ -106,9 +122,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("vllm_python", help="the Python of an environment made by install-vllm")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    arguments = parser.parse_args()
-    for name in arguments.only:
-        PARTS[name](arguments.vllm_python)
+    parser.add_argument("--peer-dtype", choices=throughput.COMPUTE, default="bfloat16", help="for `throughput`")
+    parser.add_argument("--rounds", type=int, choices=(1, 2, 3), default=throughput.ROUNDS, help="for `throughput`")
+    flags = parser.parse_args()
+    for name in flags.only:
+        PARTS[name](flags)
 
 
 if __name__ == "__main__":

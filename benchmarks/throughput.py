@@ -5,11 +5,13 @@ import contextlib
 import json
 import statistics
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rollout import Engine, SamplingParams
 from rollout.bench import roofline, workloads
@@ -26,15 +28,31 @@ FORCED = {"ignore_eos": True}
 ROUNDS = 3
 TOPICS = ["rainbows", "a hash table", "bread", "the tides", "inflation", "a violin", "vaccines", "a glacier"]
 QUESTIONS = ["Explain {} to a child.", "Give three facts about {}.", "Write a short poem about {}."]
-ONE_TURN = [name for name, shape in workloads.SHAPES.items() if shape.num_turns == 1]
-CASES = {  # by model: a name, a workload and sampling settings
-    SMALL: [
-        *((name, name, FORCED) for name in workloads.SHAPES),
-        ("group, top-p 0.95", "group", FORCED | {"top_p": 0.95}),
-        ("chat, to its own EOS", "chat", {"ignore_eos": False}),
-    ],
-    LARGER: [(f"{name}, 360M", name, FORCED) for name in ONE_TURN],
+OVER_HTTP = ("group", "long-prompt", "tail")
+CASES = {name: (name, FORCED) for name in workloads.SHAPES} | {  # a workload and sampling settings
+    "chat": ("chat", {"ignore_eos": False}),
+    "group, top-p 0.95": ("group", FORCED | {"top_p": 0.95}),
 }
+MODELS = {"135M": SMALL, "360M": LARGER, "MoE": None}  # they have the same tokenizer
+MOE_FIELDS = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 384,
+    "vocab_size": 49152,
+}
+COMPUTE = ("bfloat16", "float32")
+
+
+def random_moe(folder):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen3_moe", head_dim=64, norm_topk_prob=True, **MOE_FIELDS)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+    return folder
 
 
 def work_of(model, workload, round):
@@ -86,44 +104,52 @@ def vllm(python, model, dtype, **options):
             member.kill()
 
 
-def one_round(model, work, num_turns, settings, engines, peers, machine):
-    """Returns the rates, our ratios to vLLM's, and how far its logprobs are from float32 ones."""
-    result = {}
-    for dtype, peer in peers.items():
-        result[f"vLLM {dtype}"], tokens, logprobs = peer(work, num_turns, **settings)
-        truth = engines["float32"].score([(work[0][0], tokens)])[0].logprobs
-        result[f"vLLM {dtype} error"] = max(abs(a - b) for a, b in zip(logprobs, truth, strict=True))
-    result["ours"] = tokens_per_second(engines["bfloat16"], work, num_turns, **settings)
-    result |= {f"over {dtype}": result["ours"] / result[f"vLLM {dtype}"] for dtype in peers}
-    if settings["ignore_eos"]:
-        config = read_config(folder_of(model), trust_remote_code=False)
-        episodes = workloads.as_episodes(work, num_turns)
-        best = roofline.best_rate(episodes, config, machine, weight_itemsize=2, kv_itemsize=4)
-        result["of roofline"] = result["ours"] / best
-    if (model, settings) == (SMALL, FORCED):
-        result["float32 over float32"] = tokens_per_second(engines["float32"], work, num_turns) / result["vLLM float32"]
-    return result
+def mean_error(logprobs, truth):
+    return statistics.mean(abs(a - b) for a, b in zip(logprobs, truth, strict=True))
 
 
-def against_vllm(python):
-    """Yields each case's name, and the medians of `one_round`."""
-    for model, cases in CASES.items():
+class Contest:
+    """One model in vLLM, and in rollout with each `compute_dtype`."""
+
+    def __init__(self, model, peer, stack):
+        self.peer = peer
+        self.config = read_config(folder_of(model), trust_remote_code=False)
+        self.engines = {name: stack.enter_context(Engine(model, device="cpu", compute_dtype=name)) for name in COMPUTE}
+        threads = self.engines["float32"].status().threads
+        self.machines = {name: roofline.measure_machine("cpu", DTYPES[name], threads) for name in COMPUTE}
+        warm_up = warm_up_work(SMALL)
+        peer(warm_up, top_p=0.9)
+        peer(warm_up)
+        for engine in self.engines.values():
+            tokens_per_second(engine, warm_up)
+
+    def one_round(self, work, num_turns, settings):
+        """Returns the rates, our ratios to vLLM's, and how far its first sample's logprobs are from float32 ones."""
+        peer_rate, tokens, logprobs = self.peer(work, num_turns, **settings)
+        scores = {name: engine.score([(work[0][0], tokens)])[0].logprobs for name, engine in self.engines.items()}
+        result = {"vLLM": peer_rate, "vLLM error": mean_error(logprobs, scores["float32"])}
+        result["bfloat16 error"] = mean_error(scores["bfloat16"], scores["float32"])
+        for name, engine in self.engines.items():
+            result[name] = tokens_per_second(engine, work, num_turns, **settings)
+            result[f"{name} ratio"] = result[name] / peer_rate
+            if settings["ignore_eos"]:
+                episodes = workloads.as_episodes(work, num_turns)
+                best = roofline.best_rate(episodes, self.config, self.machines[name], 2, DTYPES[name].itemsize)
+                result[f"{name} of roofline"] = result[name] / best
+        return result
+
+
+def against_vllm(python, peer_dtype, num_rounds):
+    """Yields each model's and case's name, and the medians of `one_round`."""
+    for label, model in MODELS.items():
         with contextlib.ExitStack() as stack:
-            engines = {}
-            peers = {}
-            for dtype in ("bfloat16", "float32"):
-                engines[dtype] = stack.enter_context(Engine(model, device="cpu", dtype=dtype))
-                peers[dtype] = stack.enter_context(vllm(python, model, dtype))
-                warm_up = warm_up_work(model)
-                peers[dtype](warm_up, top_p=0.9)
-                peers[dtype](warm_up)
-                tokens_per_second(engines[dtype], warm_up)
-            machine = roofline.measure_machine("cpu", DTYPES["bfloat16"], engines["bfloat16"].status().threads)
-            for name, workload, settings in cases:
-                works = (work_of(model, workload, round) for round in range(ROUNDS))
+            model = model or random_moe(stack.enter_context(tempfile.TemporaryDirectory()))
+            contest = Contest(model, stack.enter_context(vllm(python, model, peer_dtype)), stack)
+            for name, (workload, settings) in CASES.items():
+                works = (work_of(SMALL, workload, round) for round in range(num_rounds))
                 num_turns = 1 if workload == "chat" else workloads.SHAPES[workload].num_turns
-                rounds = [one_round(model, work, num_turns, settings, engines, peers, machine) for work in works]
-                yield name, {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+                rounds = [contest.one_round(work, num_turns, settings) for work in works]
+                yield label, name, {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
 
 
 async def http_against_embedded():
@@ -138,7 +164,7 @@ async def http_against_embedded():
     fractions = {}
     with Engine(SMALL, device="cpu") as engine:
         async with AsyncRolloutClient.launch(SMALL, device="cpu") as client:
-            for name in ONE_TURN:
+            for name in OVER_HTTP:
                 works = (work_of(SMALL, name, round) for round in range(ROUNDS))
                 fractions[name] = statistics.median([await over_http(w) / tokens_per_second(engine, w) for w in works])
     return fractions

@@ -86,13 +86,14 @@ def measure(model: str, workload_names: list[str], sync: bool, **options: Any) -
         folder = folder_of(model)
         config = read_config(folder, trust_remote_code=False)
         dtype = DTYPES[status.dtype]
+        compute_dtype = DTYPES[status.compute_dtype]
         num_threads = status.threads * status.tp_size
         token_ids = workloads.corpus(load_tokenizer(EngineOptions(model=model), folder), config.vocab_size)
         works = {name: workloads.build(workloads.SHAPES[name], token_ids) for name in workload_names}
         rates = {
             name: tokens_per_second(client, work, workloads.SHAPES[name].num_turns) for name, work in works.items()
         }
-        machine = roofline.measure_machine(status.device, dtype, num_threads)
+        machine = roofline.measure_machine(status.device, compute_dtype, num_threads)
 
         sync_bytes = 0
         seconds_by_transport = {}
@@ -102,12 +103,10 @@ def measure(model: str, workload_names: list[str], sync: bool, **options: Any) -
             seconds_by_transport = sync_seconds(client, weights)
 
     setting = f"{model}, {status.dtype}, {status.device}"
-    kv_dtype = dtype
     if status.device == "cpu":
-        setting += f", {num_threads} threads"
-        kv_dtype = torch.float32
+        setting += f", {num_threads} threads computing in {status.compute_dtype}"
     roofline_rates = {}
     for name, work in works.items():
         episodes = workloads.as_episodes(work, workloads.SHAPES[name].num_turns)
-        roofline_rates[name] = roofline.best_rate(episodes, config, machine, dtype.itemsize, kv_dtype.itemsize)
+        roofline_rates[name] = roofline.best_rate(episodes, config, machine, dtype.itemsize, compute_dtype.itemsize)
     return Results(setting, startup_seconds, machine, rates, roofline_rates, sync_bytes, seconds_by_transport)

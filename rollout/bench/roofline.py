@@ -41,9 +41,9 @@ def best_seconds(job: Callable[[], object], repeats: int = 7) -> float:
 
 
 def measure_machine(device: str, dtype: torch.dtype, num_threads: int) -> Machine:
-    """Times a job that is bound by arithmetic, and one that is bound by memory."""
+    """Times a job that is bound by arithmetic in `dtype`, and one that is bound by memory."""
     if device == "cpu":
-        multiply, num_operations = peaks.arithmetic(num_threads)
+        multiply, num_operations = peaks.arithmetic(num_threads, dtype)
         read, num_bytes = peaks.reading(num_threads)
         return Machine(num_operations / best_seconds(multiply), num_bytes / best_seconds(read))
     square = torch.randn(8192, 8192, dtype=dtype, device=device)

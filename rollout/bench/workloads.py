@@ -25,6 +25,7 @@ SHAPES = {
     "group": Shape(8, 8, 192, 48, 256),
     "long-prompt": Shape(2, 16, 1024, 32, 96),
     "tail": Shape(1, 4, 128, 192, 256),
+    "long-answers": Shape(2, 8, 96, 600, 1500),
     "turns": Shape(2, 8, 1024, 32, 96, num_turns=5),
 }
 _TOOL_TOKENS = 40

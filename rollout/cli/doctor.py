@@ -107,7 +107,8 @@ def _examine(model: str, flags: dict[str, Any], failures: list[str]) -> None:
         if not config.is_native:
             print(f"{'':<11}The native code lacks {config.native_code_lacks}")
     with _check("kernels", "Install the `cuda` extra for a GPU, or try another --kernels, --dtype or --tp-size"):
-        ops = kernel_choice.choose_ops(options, config, devices[0], DTYPES.get(options.dtype, config.dtype), cores)
+        dtype = DTYPES.get(options.weight_dtype, config.dtype)
+        ops = kernel_choice.choose_ops(options, config, devices[0], dtype, cores)
         kernel_choice.check_kernels(ops, config, sharding.shard_of(config, 0, tp_size))
         print(f"ok     {type(ops).__name__} agrees with its reference in {ops.weight_dtype}")
     with _check("memory", "End what else holds the device's memory, raise --tp-size, or use --dtype bfloat16"):

@@ -22,6 +22,7 @@ ENGINE_FLAGS = {
     "tokenizer": _Flag(str | None, None, "If not the model's own.", ("--tokenizer-path",)),
     "device": _Flag(str, "auto", "auto, cpu, cuda, or cuda:N for the first GPU to use."),
     "dtype": _Flag(str, "auto", "auto (the checkpoint's), bfloat16, float16 or float32."),
+    "compute_dtype": _Flag(str, "auto", "auto (float32 on CPU), or bfloat16: faster, with less exact logprobs."),
     "tp_size": _Flag(int, 1, "Tensor-parallel ranks.", ("--tp", "--tensor-parallel-size")),
     "dp_size": _Flag(int, 1, "Replicas on this host.", ("--dp", "--data-parallel-size")),
     "nnodes": _Flag(int, 1, "Hosts that the tensor-parallel ranks are spread over."),

@@ -140,6 +140,8 @@ def _settings(flags: dict[str, Any], params: SamplingParams, status: Status, sch
         if value != field.default:
             settings[field.name] = value
     settings |= {"weights": status.fingerprint, "dtype": status.dtype, "max_model_len": status.max_model_len}
+    if status.device == "cpu" and status.compute_dtype != "float32":  # files of every release leave the default out
+        settings["compute_dtype"] = status.compute_dtype
     settings |= {name: flags[name] for name in ("tokenizer", "prompt_key", "chat") if flags[name]}
     settings |= {"format": FORMAT, "config": schema.model_config}
     return dict(json.loads(json.dumps(settings)))

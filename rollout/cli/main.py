@@ -99,6 +99,7 @@ def serve(
     "tokenizer",
     "device",
     "dtype",
+    "compute_dtype",
     "tp_size",
     "dp_size",
     "max_model_len",
@@ -160,7 +161,7 @@ def generate(
 
 
 @app.command()
-@with_engine_flags("device", "dtype", "tp_size", "kernels", "trust_remote_code")
+@with_engine_flags("device", "dtype", "compute_dtype", "tp_size", "kernels", "trust_remote_code")
 def doctor(
     model: Annotated[str | None, Argument(help="A hub id or a folder. By default, a tiny random model.")] = None,
     **engine_flags: Any,
@@ -186,10 +187,12 @@ def demo(
 
 
 @app.command()
-@with_engine_flags("device", "dtype", "tp_size", "initial_weights", "kernels", before="json")
+@with_engine_flags("device", "dtype", "compute_dtype", "tp_size", "initial_weights", "kernels", before="json")
 def bench(
     model: Model = DEFAULT_MODEL,
-    workload: Annotated[list[str] | None, Option(help="group, long-prompt, tail or turns. By default, all.")] = None,
+    workload: Annotated[
+        list[str] | None, Option(help="group, long-prompt, tail, long-answers or turns. By default, all.")
+    ] = None,
     sync: Annotated[bool, Option(help="Also time each transport.")] = True,
     json: Annotated[bool, Option(help="Print JSON instead of tables.")] = False,
     **engine_flags: Any,

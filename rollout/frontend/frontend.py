@@ -155,10 +155,11 @@ class Frontend:
 
 def _log_ready(info: ModelInfo) -> None:
     log.info(
-        "%s is ready on %s in %s: max_model_len %d, kv_cache_tokens %d, staging %s",
+        "%s is ready on %s in %s, computing in %s: max_model_len %d, kv_cache_tokens %d, staging %s",
         info.model,
         info.device,
         info.dtype,
+        info.compute_dtype,
         info.max_model_len,
         info.kv_cache_tokens,
         info.staging,

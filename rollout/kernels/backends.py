@@ -17,13 +17,20 @@ from rollout.kernels.reference import ReferenceOps
 log = logging.getLogger("rollout")
 
 
-def ops_for(kernels: str, device: torch.device, dtype: torch.dtype, threads: int, deterministic: bool) -> Ops:
-    """Returns the backend that the option `kernels` selects on a device."""
+def ops_for(
+    kernels: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int,
+    deterministic: bool,
+    compute_dtype: torch.dtype = torch.float32,
+) -> Ops:
+    """Returns the backend that the option `kernels` selects on a device. Only the CPU's takes `compute_dtype`."""
     if kernels == "reference":
         activation_dtype = dtype if device.type == "cuda" else torch.float32
         return ReferenceOps(device, dtype, activation_dtype)
     if kernels == "auto" and device.type == "cpu":
-        return CpuOps(dtype, threads)
+        return CpuOps(dtype, threads, compute_dtype)
     from rollout.kernels.cuda.ops import TritonOps
 
     return TritonOps(device, dtype, deterministic, flashinfer=kernels == "flashinfer")

@@ -51,6 +51,7 @@ class Ops(ABC):
         self.is_cuda = device.type == "cuda"
         self.weight_dtype = weight_dtype
         self.activation_dtype = activation_dtype
+        self.compute_dtype = activation_dtype  # of KV and of the inputs of products; sums are always float32
         # Whoever plans the memory sets this before the first step, to `attention_workspace_bytes` bytes.
         self.attention_workspace: Tensor | None = None
 

@@ -270,7 +270,7 @@ class _Trial:
         page_table = np.zeros(batch.page_table.shape, np.int32)
         page_table[:, : _CONTEXT // PAGE_TOKENS] = _PAGE_TABLE
         num_pages = int(page_table.max()) + 1
-        kv_cache = torch.zeros(num_pages, ops.page_values(spec), dtype=ops.activation_dtype, device=ops.device)
+        kv_cache = torch.zeros(num_pages, ops.page_values(spec), dtype=ops.compute_dtype, device=ops.device)
         batch.page_table.copy_(torch.from_numpy(page_table))
         qkv = self._buffer(spec.qkv_width, _CONTEXT)
         out = self._buffer(spec.output_width, _CONTEXT)
@@ -363,7 +363,7 @@ def first_wrong_kernel(
     actual_results = _Trial(ops).results(*model)
     expected_results = _Trial(reference).results(*model)
     for (name, actual), (_, expected) in zip(actual_results, expected_results, strict=True):
-        tolerance = _TOLERANCE[ops.activation_dtype] if expected.is_floating_point() else 0
+        tolerance = _TOLERANCE[ops.compute_dtype] if expected.is_floating_point() else 0
         error = (actual.cpu().float() - expected).abs().max()
         if not error <= tolerance * expected.abs().max():  # so that NaN fails
             return name

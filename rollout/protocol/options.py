@@ -16,6 +16,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     tokenizer: str | None = None
     device: Annotated[str, msgspec.Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     tp_size: Positive = 1
     dp_size: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
     nnodes: Positive = 1
@@ -37,6 +38,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
+        if self.compute_dtype == "bfloat16" and self.dtype not in ("auto", "bfloat16"):
+            raise ValueError(f"compute_dtype='bfloat16' keeps the weights in bfloat16, so dtype cannot be {self.dtype}")
         if self.tp_size % self.nnodes or self.node_rank >= self.nnodes:
             raise ValueError(f"nnodes={self.nnodes} must divide tp_size={self.tp_size} and be above node_rank")
         if (self.nnodes > 1) != bool(self.dist_init_addr):
@@ -44,14 +47,19 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
         if self.nnodes > 1 and self.dp_size > 1:
             raise ValueError("dp_size needs nnodes=1. Start an engine for each replica, and give the client their URLs")
 
+    @property
+    def weight_dtype(self) -> str:
+        """The dtype that the options ask of the weights, or "auto"."""
+        return "bfloat16" if self.compute_dtype == "bfloat16" else self.dtype
+
     @classmethod
     def parse(cls, model: Any, **options: Any) -> "EngineOptions":
         """Returns checked options. It also takes paths, torch dtypes and devices, and None for a default."""
         given = {name: value for name, value in ({"model": model} | options).items() if value is not None}
         for name in {"model", "tokenizer", "device"} & given.keys():
             given[name] = str(given[name])
-        if "dtype" in given:
-            given["dtype"] = str(given["dtype"]).removeprefix("torch.")
+        for name in {"dtype", "compute_dtype"} & given.keys():
+            given[name] = str(given[name]).removeprefix("torch.")
         try:
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:

@@ -164,7 +164,8 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     implementation: str  # the native family, or "transformers"
     mixture_layers: int  # the number of MoE layers
     device: str
-    dtype: str
+    dtype: str  # of the weights
+    compute_dtype: str
     tp_size: int
     max_running: int
     threads: int

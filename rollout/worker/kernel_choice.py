@@ -17,6 +17,7 @@ from rollout.models.config import ModelConfig
 from rollout.models.sharding import Shard
 from rollout.protocol.errors import StartupError
 from rollout.protocol.options import EngineOptions
+from rollout.weights.layout import DTYPES
 
 _CHECKED_WINDOW = 40  # short enough for the self-check's context to outgrow
 
@@ -56,6 +57,8 @@ def _unmet_needs(
         yield from _unmet_by_triton(options, on_gpu, dtype)
     if options.kernels == "flashinfer":
         yield from _unmet_by_flashinfer(config, on_gpu, dtype)
+    if options.compute_dtype == "bfloat16" and not on_gpu and options.kernels != "auto":
+        yield "a GPU, or compute_dtype='float32'"
     if options.deterministic and not config.is_native:
         yield "a native family, or deterministic=False"
     if options.deterministic and options.kernels in ("flashinfer", "reference"):
@@ -71,7 +74,11 @@ def choose_ops(
     unmet = list(_unmet_needs(options, config, device, dtype))
     if unmet:
         raise StartupError(f"kernels={options.kernels!r} needs {' and '.join(unmet)}")
-    return ops_for(options.kernels, device, dtype, threads, options.deterministic)
+    compute_dtype = DTYPES.get(options.compute_dtype, torch.float32)
+    ops = ops_for(options.kernels, device, dtype, threads, options.deterministic, compute_dtype)
+    if options.compute_dtype != "auto" and ops.compute_dtype != compute_dtype:
+        raise StartupError(f"These kernels compute in the weights' dtype, so set dtype={options.compute_dtype!r} too")
+    return ops
 
 
 def _specs_to_check(config: ModelConfig, shard: Shard) -> list[AttentionSpec]:

@@ -38,7 +38,7 @@ class PageLayout:
     def __init__(self, model: Model, ops: Ops) -> None:
         self.places: dict[str, _Place] = {}
         self.page_factors: list[int] = []
-        self._dtype = ops.activation_dtype
+        self._dtype = ops.compute_dtype
         self._num_caches: Counter[int] = Counter()  # by width
 
         widest = max(map(ops.page_values, model.attention_specs), default=0)

@@ -30,7 +30,7 @@ from rollout.sync.checkpoint.folders import ADAPTER_WEIGHTS, model_folders, name
 from rollout.sync.checkpoint.saved_files import SINGLE_FILE, weight_files
 from rollout.sync.checkpoint.served_model import ServedModel
 from rollout.utils.zmq_endpoints import address_of
-from rollout.weights.layout import DTYPES
+from rollout.weights.layout import DTYPES, dtype_name
 from rollout.weights.model_config import config_fields
 from rollout.weights.store import WeightStore
 from rollout.worker import hardware
@@ -92,7 +92,7 @@ def serve(settings: WorkerSettings, frontend_link: FrontendLink) -> None:
     worker = Worker(runner, MemoryManager(runner, store, tp_group, plan.growth, settings.local_ranks), heartbeat)
     receiver = WeightReceiver(settings, served, store, resources.device, plan.bucket_bytes, frontend_link)
     inbox = settings.endpoints.inbox(zmq.Context[zmq.Socket].instance(), f"loop-{settings.rank}")
-    info = _model_info(options, config, plan, store, resources)
+    info = _model_info(options, config, plan, ops, resources)
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a step
     frontend_link.send(_ready(settings, info, model, store, plan, address_of(inbox), receiver.address))
     if scheduler is None:
@@ -142,7 +142,7 @@ def _choose_config_and_dtype(
 ) -> tuple[ModelConfig, torch.dtype]:
     """Lets the checkpoint, if one is to be loaded, correct the config and choose a dtype that the user has not."""
     options = settings.options
-    dtype = DTYPES.get(options.dtype, config.dtype)
+    dtype = DTYPES.get(options.weight_dtype, config.dtype)
     if options.initial_weights != "checkpoint":
         return config, dtype
     if not _has_weights(model_folders(Path(settings.folder)).base):
@@ -150,7 +150,7 @@ def _choose_config_and_dtype(
         plan_memory(options, config, resources.make_ops(options, config, dtype), sizes.free, sizes.total)
     with heartbeat.doing("downloading weights", patient=True):
         config, saved_dtype = _fit_to_checkpoint(settings, config, shard)
-    return config, DTYPES.get(options.dtype, saved_dtype)
+    return config, DTYPES.get(options.weight_dtype, saved_dtype)
 
 
 def _has_weights(folder: Path) -> bool:
@@ -191,10 +191,9 @@ def _fit_to_checkpoint(settings: WorkerSettings, config: ModelConfig, shard: Sha
 
 
 def _allocate_weights(options: EngineOptions, model: Model, ops: Ops, plan: MemoryPlan) -> WeightStore:
-    is_dtype_chosen = options.dtype != "auto"
-    may_round = is_dtype_chosen or model.config.has_master_weights
+    may_round = options.weight_dtype != "auto" or model.config.has_master_weights
     store = WeightStore(model.layout, ops, may_round=may_round, staging=plan.staging and not plan.limits.staging_pages)
-    store.schema.may_round_adapters = is_dtype_chosen
+    store.schema.may_round_adapters = options.dtype != "auto"
     store.schema.model_config = config_fields(model.config.transformers_config)
     return store
 
@@ -205,7 +204,7 @@ def _make_scheduler(options: EngineOptions, plan: MemoryPlan, vocab_size: int) -
 
 
 def _model_info(
-    options: EngineOptions, config: ModelConfig, plan: MemoryPlan, store: WeightStore, resources: _Resources
+    options: EngineOptions, config: ModelConfig, plan: MemoryPlan, ops: Ops, resources: _Resources
 ) -> ModelInfo:
     is_limit_chosen = options.max_model_len or options.kv_cache_tokens
     is_lowered = not is_limit_chosen and plan.limits.max_model_len < config.max_positions
@@ -214,7 +213,8 @@ def _model_info(
         implementation=config.implementation,
         mixture_layers=len(config.moe.layers) if config.moe else 0,
         device=resources.device.type,
-        dtype=store.schema.dtype,
+        dtype=dtype_name(ops.weight_dtype),
+        compute_dtype=dtype_name(ops.compute_dtype),
         tp_size=options.tp_size,
         max_running=plan.limits.max_running,
         threads=resources.threads,

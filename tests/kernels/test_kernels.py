@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.kernel_helpers import CPU, agree, blank, buffer, ints, linear, new_tally, weight
+from support.kernel_helpers import CPU, agree, bfloat16_ops, blank, buffer, ints, linear, new_tally, weight
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import reference_copy
@@ -51,6 +51,21 @@ def test_linear_matches_and_ignores_the_batch(tuned, dtype, rows, inputs, output
 
     assert torch.equal(agree(run, tuned(dtype))[-1:], run(tuned(dtype), x[-1:]))
     agree(run, tuned(dtype, deterministic=False))
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (5, 7, 33), (29, 131, 70), (200, 2100, 40)])
+def test_a_bfloat16_product_rounds_its_inputs_and_nothing_else(rows, inputs, outputs):
+    torch.manual_seed(0)
+    x, matrix = torch.randn(rows, inputs), (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    x[0, 0] = 1 + 2**-8  # a tie
+    ops = bfloat16_ops()
+    product = linear(ops, x, weight(ops, matrix))
+    torch.testing.assert_close(product, x.bfloat16().float() @ matrix.float().T, atol=2e-5, rtol=0)
+    assert torch.equal(product[-1:], linear(ops, x[-1:], weight(ops, matrix)))
+
+    x[0, -1] = torch.tensor(-1, dtype=torch.int32).view(torch.float32)  # the NaN that a carry would turn into 0
+    spoilt = linear(ops, x, weight(ops, matrix))
+    assert spoilt[0].isnan().all() and torch.equal(spoilt[1:], product[1:])
 
 
 def test_every_finite_float16_weight_is_read_exactly(tuned):
@@ -137,9 +152,7 @@ def attend(ops, spec, page_table, steps, normed=False, rotary_dim=None):
     )
     norms = (weight(ops, scales[0]), weight(ops, scales[1])) if normed else None
     sinks = weight(ops, torch.linspace(-20, 10, spec.num_heads)) if spec.has_sinks else None
-    cache = torch.full(
-        (len(inputs) + 1, ops.page_values(spec)), math.nan, dtype=ops.activation_dtype, device=ops.device
-    )
+    cache = torch.full((len(inputs) + 1, ops.page_values(spec)), math.nan, dtype=ops.compute_dtype, device=ops.device)
     batch = Batch.empty(ops.device, max(map(len, steps)), *page_table.shape, num_groups=2)
     outputs = {}
     for rows in steps:
@@ -183,14 +196,32 @@ THEN_DECODING = [[row for rows in PREFILLS for row in rows[:-1]], [rows[-1] for 
     ids=str,
 )
 def test_attention_matches_and_ignores_the_batch(tuned, spec, normed, dtype):
+    check_attention(lambda: tuned(dtype), spec, normed)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        AttentionSpec(9, 3, 64),
+        AttentionSpec(4, 2, 10, sliding_window=41, softcap=1.5, has_sinks=True),
+        AttentionSpec(50, 1, 40, sliding_window=5),
+        AttentionSpec(6, 1, 45, kv_lora_rank=37, softmax_scale=0.2),
+    ],
+    ids=str,
+)
+def test_attention_in_bfloat16_matches_and_ignores_the_batch(spec):
+    check_attention(bfloat16_ops, spec, normed=False, atol=2e-2)
+
+
+def check_attention(new_ops, spec, normed, atol=None):
     def run(ops, steps=THEN_DECODING):
         return attend(ops, spec, SHARING, steps, normed)
 
-    together = agree(run, tuned(dtype))
+    together = agree(run, new_ops(), atol)
     in_chunks = [rows[start : start + 33] for rows in PREFILLS for start in range(0, len(rows), 33)]
-    assert torch.equal(together, run(tuned(dtype), in_chunks))
+    assert torch.equal(together, run(new_ops(), in_chunks))
     with_drafts = [[row for rows in PREFILLS for row in rows[:-2]], PREFILLS[0][-2:] + PREFILLS[1][-2:]]
-    assert torch.equal(together, run(tuned(dtype), [*with_drafts, PREFILLS[2][-2:] + PREFILLS[3][-2:]]))
+    assert torch.equal(together, run(new_ops(), [*with_drafts, PREFILLS[2][-2:] + PREFILLS[3][-2:]]))
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,11 @@ def tuned(request, monkeypatch):
     return make
 
 
+def bfloat16_ops():
+    """Returns the CPU backend of compute_dtype="bfloat16"."""
+    return ops_for("auto", CPU, torch.bfloat16, 3, True, compute_dtype=torch.bfloat16)
+
+
 def buffer(ops, values, dtype=None):
     padded = torch.full((len(values), ops.row_stride(values.shape[1])), math.nan, device=ops.device)
     return padded.to(dtype or ops.activation_dtype)[:, : values.shape[1]].copy_(values)
@@ -62,7 +67,7 @@ def agree(run, ops, atol=None):
         return [part.cpu().float() for part in result] if isinstance(result, tuple) else result.cpu().float()
 
     actual, expected = run(ops), run(ReferenceOps(CPU, ops.weight_dtype, torch.float32))
-    atol = TOLERANCE[ops.activation_dtype] if atol is None else atol
+    atol = TOLERANCE[ops.compute_dtype] if atol is None else atol
     torch.testing.assert_close(plain(actual), plain(expected), atol=atol, rtol=atol / 2)
     return actual
 

@@ -38,7 +38,7 @@ class Rig:
 
     def __init__(self, staging=True, **cache_sizes):
         sizes = dict.fromkeys(["tp_size", "max_running", "threads", "vocab_size", "max_model_len"], 1)
-        names = dict.fromkeys(["model", "implementation", "device", "dtype"], "")
+        names = dict.fromkeys(["model", "implementation", "device", "dtype", "compute_dtype"], "")
         info = ModelInfo(**sizes, **names, mixture_layers=0, kv_cache_tokens=1, staging=staging, timeout=1)
         limits = SchedulerConfig(page_tokens=4, pages=64, max_model_len=64, max_running=4, step_tokens=16)
         limits = dataclasses.replace(limits, **cache_sizes)

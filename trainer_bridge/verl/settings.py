@@ -63,6 +63,8 @@ def engine_options(config: Any, computes_in: str | None, device: str) -> dict[st
     own = dict(config.engine_kwargs.get(NAME) or {})
     if taken := sorted(_FROM_VERL & own.keys()):
         raise InvalidRequest(f"rollout.engine_kwargs.{NAME} cannot set {', '.join(taken)}: verl's own settings do")
+    if own.get("compute_dtype") == "bfloat16":  # which accepts that the logprobs differ from a float32 actor's
+        computes_in = "bfloat16"
     if computes_in and "dtype" not in own and config.dtype not in ("auto", computes_in):
         raise InvalidRequest(
             f"The actor computes in {computes_in} but rollout.dtype is {config.dtype}, so their logprobs would differ. "

@@ -1,7 +1,8 @@
 """Paged attention on CPU.
 
 For each KV head a page holds keys as [head_dim, PAGE_TOKENS], then values as [PAGE_TOKENS, padded head_dim]. With MLA
-(`kv_lora_rank` is not 0) it holds only the second form, which is transposed into the first as it is read.
+(`kv_lora_rank` is not 0) it holds only the second form, which is transposed into the first as it is read. In bfloat16,
+each two successive rows of those matrices are interleaved, as `tile` takes them.
 
 A query's softmax and weighted sum advance a page at a time, in order, so its bits are the same however the batch is
 cut. Adjacent rows that name the same page multiply it in one tile, so the samples of a request read their prompt once.
@@ -23,6 +24,7 @@ from rollout.kernels.cpu.compiler import helper, inlined
 from rollout.kernels.cpu.graph import chunk_range
 from rollout.kernels.cpu.rowwise import cap_values, inverse_rms, normalize
 from rollout.kernels.cpu.simd import (
+    Computed,
     Floats,
     Ints,
     Longs,
@@ -35,8 +37,10 @@ from rollout.kernels.cpu.simd import (
     lane_sum,
     load,
     maximum,
+    pointer_like,
     splat,
     store,
+    value_bytes,
     word_pointer,
 )
 from rollout.kernels.cpu.target import LANES, PANEL, TILE_ROWS
@@ -55,8 +59,8 @@ _PAGE, _START, _FILLED, _FIRST_ROW, _STOP_ROW, _RUN_FIELDS = range(6)
 
 
 def head_values(head_dim: int, kv_lora_rank: int) -> int:
-    """Returns the number of floats that one KV head takes in a page. Rows of values are padded to whole panels."""
-    key_width = 0 if kv_lora_rank else head_dim
+    """Returns the number of values that one KV head takes in a page. Rows of values are padded to whole panels."""
+    key_width = 0 if kv_lora_rank else head_dim + head_dim % 2
     value_width = -(-head_dim // PANEL) * PANEL
     return PAGE_TOKENS * (key_width + value_width)
 
@@ -64,7 +68,7 @@ def head_values(head_dim: int, kv_lora_rank: int) -> int:
 def scratch_values(heads_per_kv: int, head_dim: int, max_positions: int) -> int:
     """Returns the number of floats of scratch memory that `attend` needs on each thread."""
     queries_and_states = max(BLOCK_QUERIES, heads_per_kv) * 2 * (head_dim + PANEL + LANES)
-    keys_and_scores = (head_dim + TILE_ROWS) * PAGE_TOKENS
+    keys_and_scores = (head_dim + 2 * TILE_ROWS) * PAGE_TOKENS
     runs = BLOCK_QUERIES * (max_positions // PAGE_TOKENS + 1) * _RUN_FIELDS
     return queries_and_states + keys_and_scores + runs
 
@@ -75,6 +79,24 @@ _head_values = helper(head_values)
 @inlined
 def _padded(width: int) -> int:
     return -(-width // PANEL) * PANEL
+
+
+@inlined
+def _place(matrix: Computed, width: int, row: int, column: int) -> Computed:
+    """Returns a pointer to an entry of a page's keys or values, which have `width` columns."""
+    per_word = 4 // value_bytes(matrix)
+    return matrix + ((row // per_word * width + column) * per_word + row % per_word)
+
+
+@inlined
+def _column(row: Computed, column: int) -> Computed:
+    """Returns a pointer to an entry of the row of a page's keys or values that starts at `row`."""
+    return row + column * (4 // value_bytes(row))
+
+
+@inlined
+def _num_lines(matrix: Computed, num_rows: int) -> int:
+    return (num_rows * value_bytes(matrix) + 3) // 4
 
 
 @helper
@@ -101,15 +123,30 @@ def _prepare_head(
 
 
 @inlined
-def _store_value(value: Floats, head_dim: int, factor: float, target: Floats) -> bool:
-    """Writes `value` [head_dim] times `factor` to `target`, or zeros if it is not all finite. Returns whether it is."""
+def _store_value(value: Floats, head_dim: int, factor: float, rounded: Computed, target: Computed) -> bool:
+    """Writes `value` [head_dim] times `factor` as a row of values, or zeros unless it is finite. Returns whether it is.
+
+    `rounded` is scratch of [padded head_dim].
+    """
     poison = splat(0)
     for i in range(0, head_dim, LANES):
-        poison = poison + load(value + i, head_dim - i) * 0  # 0 for a finite number, and NaN for any other
+        store(rounded + i, LANES, load(value + i, head_dim - i) * factor)
+        poison = poison + load(rounded + i, LANES) * 0  # 0 for a finite number, and NaN for any other
     is_finite = lane_sum(poison) == 0
-    for i in range(0, head_dim, LANES):
-        store(target + i, head_dim - i, load(value + i, head_dim - i) * factor if is_finite else splat(0))
+    for i in range(0, 0 if is_finite else head_dim, LANES):
+        store(rounded + i, LANES, splat(0))
+    for i in range(head_dim):
+        _column(target, i)[0] = rounded[i]
     return is_finite
+
+
+@inlined
+def _store_key(key: Floats, head_dim: int, rounded: Computed, target: Computed) -> None:
+    """Writes `key` [head_dim] as a column of keys. `rounded` is scratch of [padded head_dim]."""
+    for i in range(0, head_dim, LANES):
+        store(rounded + i, LANES, load(key + i, head_dim - i))
+    for line in range(_num_lines(target, head_dim)):
+        word_pointer(target)[line * PAGE_TOKENS] = word_pointer(rounded)[line]
 
 
 def rotate_and_store(
@@ -125,7 +162,7 @@ def rotate_and_store(
     num_kv_heads: int,
     head_dim: int,
     kv_lora_rank: int,
-    cache: Floats,
+    cache: Computed,
     qkv: Floats,
     qkv_stride: int,
     query_column: int,
@@ -151,6 +188,7 @@ def rotate_and_store(
     half = rotary_dim // 2
     head_stride = _head_values(head_dim, kv_lora_rank)
     value_stride = _padded(head_dim)
+    rounded = pointer_like(scratch, cache)
     first, stop = chunk_range(num_tokens[0], chunk, num_chunks)
     for row in range(first, stop):
         position = positions[row]
@@ -168,18 +206,17 @@ def rotate_and_store(
             key = x + (key_column + head * head_dim)
             value = x + (value_column + head * head_dim)  # it may be the key, so it goes first
             cached_keys = cache + (page * num_kv_heads + head) * head_stride
-            cached_value = cached_keys + (head_stride - (PAGE_TOKENS - offset) * value_stride)
+            cached_value = _place(cached_keys + (head_stride - PAGE_TOKENS * value_stride), value_stride, offset, 0)
             factor = inverse_rms(value, head_dim, eps) if has_value_norm else 1.0
-            is_finite = _store_value(value, head_dim, factor, cached_value)
+            is_finite = _store_value(value, head_dim, factor, rounded, cached_value)
             if kv_lora_rank:
-                key_only_entry = cached_value + kv_lora_rank
+                key_only_entry = _column(cached_value, kv_lora_rank)
             else:
-                key_only_entry = cached_keys + offset
+                key_only_entry = _column(cached_keys, offset)
                 _prepare_head(key, head_dim, key_norm, eps, norm_offset, angles, half, key)
-                for i in range(head_dim):
-                    cached_keys[i * PAGE_TOKENS + offset] = key[i]
+                _store_key(key, head_dim, rounded, key_only_entry)
             if not is_finite:
-                key_only_entry[0] = math.nan
+                store(key_only_entry, 1, splat(math.nan))
 
 
 @helper
@@ -198,8 +235,8 @@ def _state_stride(width: int) -> int:
 
 
 @helper
-def _softmax_step(scores: Floats, first: int, stop: int, state: Floats, width: int) -> None:
-    """Turns a query's `scores` [PAGE_TOKENS] into weights, zero outside `first` to `stop`, and updates its `state`."""
+def _softmax_step(scores: Floats, first: int, stop: int, state: Floats, width: int, out: Computed) -> None:
+    """Turns a query's `scores` [PAGE_TOKENS] into weights in `out`, zero outside `first` to `stop`. Updates `state`."""
     for i in range(first):
         scores[i] = -math.inf
     for i in range(stop, PAGE_TOKENS):
@@ -218,7 +255,7 @@ def _softmax_step(scores: Floats, first: int, stop: int, state: Floats, width: i
     total = load(state + width, LANES)
     for i in range(0, PAGE_TOKENS, LANES):
         weights = exp(load(scores + i, LANES) - base)
-        store(scores + i, LANES, weights)
+        store(out + i, LANES, weights)
         total = total + weights
     store(state + width, LANES, total)
 
@@ -288,7 +325,7 @@ def _block_rows(positions: Ints, slots: Ints, page_table: Ints, table_stride: in
 
 
 @inlined
-def _start_query(x: Floats, head_dim: int, scale: float, query: Floats, state: Floats, width: int) -> None:
+def _start_query(x: Floats, head_dim: int, scale: float, query: Computed, state: Floats, width: int) -> None:
     """Writes `x` [head_dim] times `scale` to `query` [padded head_dim], and empties the query's `state`."""
     for i in range(0, _padded(head_dim), LANES):
         store(query + i, LANES, load(x + i, head_dim - i) * scale)
@@ -314,20 +351,22 @@ def _attend_to_page(
     heads_per_kv: int,
     head_dim: int,
     width: int,
-    queries: Floats,
+    queries: Computed,
     states: Floats,
     scores: Floats,
-    keys: Floats,
-    values: Floats,
+    keys: Computed,
+    values: Computed,
     next_page: int,
 ) -> None:
     """Adds one page to the states of a run's queries, a tile of queries at a time.
 
     `positions` is [block rows], `queries` is [block rows * heads_per_kv, padded head_dim], `states` has a state for
-    each query, and `scores` is scratch of [TILE_ROWS, PAGE_TOKENS]. `next_page` is the address to prefetch.
+    each query, and `scores` is scratch of [2 * TILE_ROWS, PAGE_TOKENS]. `next_page` is the address to prefetch.
     """
     padded_dim = _padded(head_dim)
     state_stride = _state_stride(width)
+    weights = pointer_like(scores + TILE_ROWS * PAGE_TOKENS, values)
+    filled = run[_FILLED]
     queries_left = (run[_STOP_ROW] - run[_FIRST_ROW]) * heads_per_kv
     num_tiles = (queries_left + TILE_ROWS - 1) // TILE_ROWS
     # The tiles fetch the next page between them, as one stream.
@@ -341,21 +380,24 @@ def _attend_to_page(
         x = queries + first_query * padded_dim
         y = states + first_query * state_stride
         for i in range(0, PAGE_TOKENS, PANEL):  # scores = x @ keys
-            tile(height, x, padded_dim, keys + i, PAGE_TOKENS, head_dim, scores + i, PAGE_TOKENS, 0, ahead, step)
-            ahead += head_dim * step
+            panel = _column(keys, i)
+            tile(height, x, padded_dim, panel, PAGE_TOKENS, head_dim, scores + i, PAGE_TOKENS, 0, ahead, step)
+            ahead += _num_lines(keys, head_dim) * step
         if softcap:
             cap_values(scores, height * PAGE_TOKENS, softcap)
         for i in range(height):
             oldest = _oldest_visible(positions[row], window) - run[_START]
             newest = positions[row] - run[_START]
-            _softmax_step(scores + i * PAGE_TOKENS, oldest, newest + 1, y + i * state_stride, width)
+            start = i * PAGE_TOKENS
+            _softmax_step(scores + start, oldest, newest + 1, y + i * state_stride, width, weights + start)
             member += 1
             if member == heads_per_kv:
                 row += 1
                 member = 0
-        for i in range(0, width, PANEL):  # y += scores @ values
-            tile(height, scores, PAGE_TOKENS, values + i, padded_dim, run[_FILLED], y + i, state_stride, 1, ahead, step)
-            ahead += run[_FILLED] * step
+        for i in range(0, width, PANEL):  # y += weights @ values
+            panel = _column(values, i)
+            tile(height, weights, PAGE_TOKENS, panel, padded_dim, filled, y + i, state_stride, 1, ahead, step)
+            ahead += _num_lines(values, filled) * step
         first_query += height
         queries_left -= height
 
@@ -373,7 +415,7 @@ def attend(
     num_kv_heads: int,
     head_dim: int,
     kv_lora_rank: int,
-    cache: Floats,
+    cache: Computed,
     qkv: Floats,
     qkv_stride: int,
     window: int,
@@ -398,10 +440,10 @@ def attend(
     max_block_rows = max(1, BLOCK_QUERIES // heads_per_kv)
     max_queries = max_block_rows * heads_per_kv
 
-    scores = scratch  # [TILE_ROWS, PAGE_TOKENS]
-    mla_keys = scores + TILE_ROWS * PAGE_TOKENS  # [head_dim, PAGE_TOKENS]
-    queries = mla_keys + head_dim * PAGE_TOKENS  # [max_queries, padded_dim]
-    states = queries + max_queries * padded_dim  # [max_queries, state_stride]
+    scores = scratch  # [2 * TILE_ROWS, PAGE_TOKENS]
+    mla_keys = pointer_like(scores + 2 * TILE_ROWS * PAGE_TOKENS, cache)  # [head_dim, PAGE_TOKENS]
+    queries = mla_keys + (head_dim + head_dim % 2) * PAGE_TOKENS  # [max_queries, padded_dim]
+    states = pointer_like(queries + max_queries * padded_dim, scratch)  # [max_queries, state_stride]
     runs = word_pointer(states + max_queries * state_stride)
 
     # Each cut between chunks reads some pages twice, so a small batch merges the chunks of a thread.
@@ -436,8 +478,9 @@ def attend(
             keys = cache + (run[_PAGE] * num_kv_heads + kv_head) * head_stride
             values = keys + (head_stride - padded_dim * PAGE_TOKENS)
             if kv_lora_rank:
-                for i in range(head_dim * PAGE_TOKENS):
-                    mla_keys[i] = values[i % PAGE_TOKENS * padded_dim + i // PAGE_TOKENS]
+                for i in range(head_dim):
+                    for token in range(PAGE_TOKENS):
+                        _place(mla_keys, PAGE_TOKENS, i, token)[0] = _place(values, padded_dim, token, i)[0]
                 keys = mla_keys
             ahead = address(cache + (next_run[_PAGE] * num_kv_heads + kv_head) * head_stride)
             _attend_to_page(

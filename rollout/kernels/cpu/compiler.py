@@ -37,10 +37,10 @@ def compiled(
 ) -> CFunc:
     """Returns `kernel` as a C function whose arguments are 64-bit integers and pointers, typed by its annotations.
 
-    `stored` and `incoming` are the dtypes behind the annotations `Stored` and `Incoming`.
+    `stored` is the dtype behind the annotation `Stored`, and `incoming` that behind `Incoming` or `Computed`.
     """
     variant = {"Stored": str(stored).removeprefix("torch."), "Incoming": str(incoming).removeprefix("torch.")}
-    formats = _POINTERS | variant
+    formats = _POINTERS | variant | {"Computed": variant["Incoming"]}
     annotations = [parameter.annotation for parameter in inspect.signature(kernel).parameters.values()]
     arguments = tuple(types.int64 if name == "int" else Pointer(formats[name]) for name in annotations)
     function: Any = CFunc(kernel, (arguments, types.void), locals={}, options=dict(_OPTIONS))

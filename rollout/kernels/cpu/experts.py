@@ -12,6 +12,7 @@ from rollout.kernels.cpu.lora import add_to_expert_tile
 from rollout.kernels.cpu.rowwise import write_gated
 from rollout.kernels.cpu.simd import (
     ArgumentTypes,
+    Computed,
     Floats,
     Ints,
     Longs,
@@ -69,7 +70,7 @@ def multiply(
     chunk: int,
     num_chunks: int,
     scratch: Floats,
-    x: Floats,
+    x: Computed,
     x_stride: int,
     source_rows: Ints,
     weight: Stored,

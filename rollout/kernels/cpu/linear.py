@@ -5,6 +5,7 @@ from __future__ import annotations
 from rollout.kernels.cpu.compiler import inlined
 from rollout.kernels.cpu.graph import chunk_range
 from rollout.kernels.cpu.simd import (
+    Computed,
     Floats,
     Ints,
     Longs,
@@ -46,12 +47,37 @@ def prefetch_plan(panel: Stored, num_lines: int, num_tiles: int, panels_ahead: i
     return address(panel) + (_STREAM_AHEAD if step == _LINE_BYTES else panels_ahead * num_lines * _LINE_BYTES), step
 
 
+def round_inputs(
+    chunk: int,
+    num_chunks: int,
+    scratch: Floats,
+    num_rows: Longs,
+    x: Floats,
+    x_stride: int,
+    x_group_stride: int,
+    source_rows: Ints,
+    num_groups: int,
+    width: int,
+    out: Computed,
+    out_stride: int,
+) -> None:
+    """Rounds `x` into `out` [num_rows, num_groups, width]. `source_rows` names each row's source, or is null."""
+    first, stop = chunk_range(num_rows[0], chunk, num_chunks)
+    for row in range(first, stop):
+        source_row = source_rows[row] if address(source_rows) else row
+        for group in range(num_groups):
+            source = x + (source_row * x_stride + group * x_group_stride)
+            target = out + (row * out_stride + group * width)
+            for i in range(0, width, LANES):
+                store(target + i, width - i, load(source + i, width - i))
+
+
 def linear(
     chunk: int,
     num_chunks: int,
     scratch: Floats,
     num_tokens: Longs,
-    x: Floats,
+    x: Computed,
     x_stride: int,
     weight: Stored,
     bias: Stored,
@@ -80,7 +106,7 @@ def linear(
     num_lines = (in_features * value_bytes(weight) + 3) // 4
     num_panels = (out_features + PANEL - 1) // PANEL
     num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
-    max_block_tiles = max(4, _BLOCK_BYTES // (4 * in_features * TILE_ROWS))
+    max_block_tiles = max(4, _BLOCK_BYTES // (value_bytes(x) * in_features * TILE_ROWS))
     num_blocks = num_groups if num_groups else (num_tiles + max_block_tiles - 1) // max_block_tiles
     first_unit, stop_unit = chunk_range(num_blocks * num_panels, chunk, num_chunks)
     for unit in range(first_unit, stop_unit):

@@ -62,12 +62,16 @@ class _Launch(NamedTuple):
 class CpuOps(Ops):
     """The CPU backend, with packed weights and float32 activations.
 
+    With `compute_dtype` bfloat16, the inputs of products are rounded to it first, and KV is kept in it.
+
     It owns the kernels' helper threads, the graph that is being recorded and the queue of launched steps. The model
     runner's thread runs the steps, and works beside the helpers while it waits for one.
     """
 
-    def __init__(self, weight_dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, weight_dtype: torch.dtype, threads: int, compute_dtype: torch.dtype = torch.float32) -> None:
         super().__init__(torch.device("cpu"), weight_dtype, torch.float32)
+        self.compute_dtype = compute_dtype
+        self._rounded = torch.empty(0, dtype=compute_dtype)  # the inputs of the product at hand
         self._threads = Threads(threads)
         self._threads.reserve_scratch(TILE_ROWS * PANEL)
         self._recording: CpuGraph | None = None
@@ -146,10 +150,32 @@ class CpuOps(Ops):
         stored_dtype = None  # a kernel that reads weights is compiled for each of their dtypes
         if "Stored" in kernel.__annotations__.values():
             stored_dtype = next((each.data.dtype for each in arguments if isinstance(each, Weight)), self.weight_dtype)
+        computed_dtype = None
+        if "Computed" in kernel.__annotations__.values():
+            is_rounded = any(isinstance(each, Tensor) and each.dtype == torch.bfloat16 for each in arguments)
+            computed_dtype = torch.bfloat16 if is_rounded else torch.float32
         graph = self._recording or CpuGraph(self._threads)
-        graph.add_kernel(compiled(kernel, stored_dtype), chunks_per_thread * self._threads.count, arguments)
+        function = compiled(kernel, stored_dtype, computed_dtype)
+        graph.add_kernel(function, chunks_per_thread * self._threads.count, arguments)
         if not self._recording:
             graph()
+
+    def _rounds_inputs(self, weight: Weight) -> bool:
+        """Whether a product with `weight` is in bfloat16. A model may keep some weights, such as a router's, wider."""
+        return self.compute_dtype == weight.data.dtype == torch.bfloat16
+
+    def _round(self, num_rows: RowCount, x: Tensor, source_rows: Tensor | None = None) -> Tensor:
+        """Returns `x`, or those of its rows, in bfloat16. The result is valid until the next call."""
+        groups = x if x.dim() == 3 else x[:, None]
+        height = len(x if source_rows is None else source_rows)
+        width = groups.shape[1] * groups.shape[2]
+        stride = 2 * self.row_stride(-(-width // 2))
+        if height * stride > len(self._rounded):  # a graph keeps the memory that it was recorded with
+            self._rounded = self._rounded.new_empty(height * stride)
+        rounded = self._rounded[: height * stride].view(height, stride)[:, :width]
+        source = (x, *groups.stride()[:2], source_rows, *groups.shape[1:])
+        self._run(linear.round_inputs, num_rows, *source, rounded, stride)
+        return rounded.unflatten(1, x.shape[1:])
 
     def embed(
         self,
@@ -166,6 +192,8 @@ class CpuOps(Ops):
 
     def linear(self, num_rows: RowCount, x: Tensor, weight: Weight, bias: Weight | None, out: Tensor) -> None:
         out_features, in_features = weight.shape
+        if self._rounds_inputs(weight):
+            x = self._round(num_rows, x[:, :in_features])
         operands = (num_rows, x, x.stride(0), weight, bias, in_features, out_features, out, out.stride(0))
         no_groups = (0, 0, 0, 0)
         self._run(linear.linear, *operands, *no_groups, chunks_per_thread=_LINEAR_CHUNKS_PER_THREAD)
@@ -208,8 +236,10 @@ class CpuOps(Ops):
         update: LowRank | None = None,
     ) -> None:
         if offsets is not None:
-            self._multiply_experts(x, source_rows, weight, bias, offsets, update, out, gating=None)
+            self._multiply_experts(num_rows, x, source_rows, weight, bias, offsets, update, out, gating=None)
             return
+        if self._rounds_inputs(weight):
+            x = self._round(num_rows, x)
         num_groups = x.shape[1]
         operands = (num_rows, x, x.stride(0), weight, None, weight.shape[1], out.shape[-1], out, out.stride(0))
         groups = (num_groups, weight.shape[0] // num_groups, x.stride(1), out.stride(1))
@@ -227,10 +257,11 @@ class CpuOps(Ops):
         bias: Weight | None = None,
         update: LowRank | None = None,
     ) -> None:
-        self._multiply_experts(x, source_rows, weight, bias, offsets, update, out, gating=spec)
+        self._multiply_experts(num_pairs, x, source_rows, weight, bias, offsets, update, out, gating=spec)
 
     def _multiply_experts(
         self,
+        num_pairs: RowCount,
         x: Tensor,
         source_rows: Tensor | None,
         weight: Weight,
@@ -240,6 +271,9 @@ class CpuOps(Ops):
         out: Tensor,
         gating: ExpertSpec | None,
     ) -> None:
+        if self._rounds_inputs(weight):
+            x = self._round(num_pairs, x, source_rows)
+            source_rows = None
         self._threads.reserve_scratch(experts.SCRATCH_VALUES)
         num_experts = len(offsets) - 1
         operands = (x, x.stride(0), source_rows, weight, bias, weight.shape[1], out.shape[1], out, out.stride(0))
@@ -341,6 +375,7 @@ class CpuOps(Ops):
         kv_cache: Tensor,
         zero_centered: bool = False,
     ) -> None:
+        self._threads.reserve_scratch(spec.head_dim + PANEL)
         q_norm, k_norm = qk_norms or (None, None)
         operands = _attention_operands(batch, spec, qkv, kv_cache)
         key_column = 0 if spec.is_kv_shared else spec.key_column

@@ -17,7 +17,7 @@ from numba.core.base import BaseContext
 from numba.core.typing.templates import AbstractTemplate, Signature, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from rollout.kernels.cpu.target import CONVERTS_FLOAT16, LANES
+from rollout.kernels.cpu.target import CONVERTS_FLOAT16, LANES, MULTIPLIES_BFLOAT16
 
 # What kernels annotate with. `compiler` turns the names into Numba types.
 Floats: TypeAlias = Any
@@ -28,6 +28,7 @@ Ints: TypeAlias = Any
 Longs: TypeAlias = Any
 Stored: TypeAlias = Any  # points to weights, in the dtype that the kernel is compiled for
 Incoming: TypeAlias = Any  # points to a copy's source, in a second such dtype
+Computed: TypeAlias = Any  # points to the inputs of products, or to KV, in the backend's `compute_dtype`
 
 ArgumentTypes: TypeAlias = Sequence[types.Type]  # the Numba types that a primitive is called with
 
@@ -131,6 +132,27 @@ def widen(builder: ir.IRBuilder, format: str, bits: ir.Value, high_half: bool = 
     return builder.fmul(builder.bitcast(aligned, FLOATS), FLOATS(2.0**112))
 
 
+def multiply_add_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """Adds to each float of `c` the products of the two bfloat16 values in that word of `a` and of `b`."""
+    if MULTIPLIES_BFLOAT16:  # these are the types of LLVM 15, which later versions upgrade
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, a, b)
+    for high_half in (True, False):
+        c = multiply_add(builder, *(widen(builder, "bfloat16", bits, high_half) for bits in (a, b)), c)
+    return c
+
+
+def _round_to_bfloat16(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
+    """Returns words that hold the nearest bfloat16 in their low halves. Ties go to even."""
+    if MULTIPLIES_BFLOAT16:
+        halves = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(I16, LANES), values)
+        return builder.zext(halves, WORDS)
+    bits = builder.bitcast(values, WORDS)
+    is_odd = builder.and_(builder.lshr(bits, WORDS(16)), WORDS(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, WORDS(0x7FFF)), is_odd), WORDS(16))
+    is_nan = builder.fcmp_unordered("uno", values, values)  # the carry could make it a number
+    return builder.select(is_nan, WORDS(0x7FC0), rounded)
+
+
 def _lanes_below(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
     return builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, I32)))
 
@@ -168,7 +190,15 @@ def _store_bits(
 
 
 load_bits = primitive(lambda *_: words)(_load_bits)
-store_bits = store = primitive(lambda *_: types.void)(_store_bits)
+store_bits = primitive(lambda *_: types.void)(_store_bits)
+
+
+@primitive(lambda *_: types.void)
+def store(builder: ir.IRBuilder, kinds: ArgumentTypes, pointer: ir.Value, count: ir.Value, values: ir.Value) -> None:
+    """Stores up to `count` floats, as float32 or rounded to bfloat16."""
+    if kinds[0].format == "bfloat16":
+        values = _round_to_bfloat16(builder, values)
+    _store_bits(builder, kinds, pointer, count, values)
 
 
 @primitive(lambda *_: floats)
@@ -200,6 +230,11 @@ def any_above(builder: ir.IRBuilder, kinds: ArgumentTypes, x: ir.Value, bound: i
 @primitive(lambda *_: floats)
 def fma(builder: ir.IRBuilder, kinds: ArgumentTypes, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return multiply_add(builder, a, b, c)
+
+
+@primitive(lambda *_: floats)
+def fma_pairs(builder: ir.IRBuilder, kinds: ArgumentTypes, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return multiply_add_pairs(builder, a, b, c)
 
 
 def _extreme(comparison: str) -> Callable[..., Any]:
@@ -245,6 +280,12 @@ as_double = primitive(lambda word: types.float64)(lambda builder, kinds, word: b
 @primitive(lambda pointer: Pointer("int32"))
 def word_pointer(builder: ir.IRBuilder, kinds: ArgumentTypes, pointer: ir.Value) -> ir.Value:
     return builder.bitcast(pointer, I32.as_pointer())
+
+
+@primitive(lambda pointer, like: like)
+def pointer_like(builder: ir.IRBuilder, kinds: ArgumentTypes, pointer: ir.Value, like: ir.Value) -> ir.Value:
+    """Returns `pointer` as one to the kind of values that `like` points to."""
+    return builder.bitcast(pointer, like.type)
 
 
 @intrinsic

@@ -9,6 +9,7 @@ _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith
 
 IS_ARM = platform.machine() == "aarch64"
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in _ENABLED
+MULTIPLIES_BFLOAT16 = {"avx512f", "avx512bf16"} <= _ENABLED
 
 # LANES is the number of float32 values in a vector register.
 if "avx512f" in _ENABLED:

@@ -12,10 +12,39 @@ from rollout.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 
 _VECTORS = PANEL // LANES
 
+_Sums = list[list[ir.Value]]  # for each row, the variables of its vectors
+
+
+def _add_widened(
+    builder: ir.IRBuilder, factors: list[ir.Value], format: str, bits: list[ir.Value], count: int, sums: _Sums
+) -> None:
+    """Adds a line of `b` to the sums, in float32. Each of `factors` points to `count` floats of a row of `a`."""
+    for half in range(count):
+        columns = [simd.widen(builder, format, vector, high_half=bool(half)) for vector in bits]
+        for pointer, row_sums in zip(factors, sums, strict=True):
+            factor = simd.broadcast(builder, builder.load(builder.gep(pointer, [I64(half)])))
+            for total, column in zip(row_sums, columns, strict=True):
+                builder.store(simd.multiply_add(builder, factor, column, builder.load(total)), total)
+
+
+def _add_pairs(builder: ir.IRBuilder, factors: list[ir.Value], bits: list[ir.Value], count: int, sums: _Sums) -> None:
+    """Does what `_add_widened` does for bfloat16 on both sides, with both halves of a word at once."""
+    if count == 1:  # the other half may hold any bits
+        bits = [builder.and_(vector, WORDS(0xFFFF)) for vector in bits]
+    for pointer, row_sums in zip(factors, sums, strict=True):
+        if count == 1:
+            pair = builder.zext(builder.load(pointer), I32)
+        else:
+            pair = builder.load(builder.bitcast(pointer, I32.as_pointer()), align=2)
+        factor = simd.broadcast(builder, pair)
+        for total, column in zip(row_sums, bits, strict=True):
+            builder.store(simd.multiply_add_pairs(builder, factor, column, builder.load(total)), total)
+
 
 def _emit(
     builder: ir.IRBuilder,
-    format: str,
+    a_format: str,
+    b_format: str,
     a_rows: list[ir.Value],
     b: ir.Value,
     b_stride: ir.Value,
@@ -39,20 +68,20 @@ def _emit(
         for pointer, total in outputs:
             builder.store(builder.load(pointer, align=4), total)
 
-    per_word = 1 if format == "float32" else 2
+    per_word = 1 if b_format == "float32" else 2
     b_words = builder.bitcast(b, I32.as_pointer())
 
     def add_line(line: ir.Value, halves: int) -> None:
         bits = [
             builder.load(vector_at(b_words, builder.mul(line, b_stride), v, WORDS), align=4) for v in range(_VECTORS)
         ]
-        for half in range(halves):
-            columns = [simd.widen(builder, format, vector, high_half=bool(half)) for vector in bits]
-            k = builder.add(builder.mul(line, I64(per_word)), I64(half))
-            for a_row, row_sums in zip(a_rows, sums, strict=True):
-                factor = simd.broadcast(builder, builder.load(builder.gep(a_row, [k])))
-                for total, column in zip(row_sums, columns, strict=True):
-                    builder.store(simd.multiply_add(builder, factor, column, builder.load(total)), total)
+        first = builder.mul(line, I64(per_word))
+        factors = [builder.gep(a_row, [first]) for a_row in a_rows]
+        if a_format == "bfloat16":
+            assert b_format == "bfloat16"
+            _add_pairs(builder, factors, bits, halves, sums)
+        else:
+            _add_widened(builder, factors, b_format, bits, halves, sums)
 
     lines = builder.udiv(depth, I64(per_word))
     with cgutils.for_range(builder, lines) as loop:
@@ -68,16 +97,16 @@ def _emit(
 
 
 def _emit_for_each_height(
-    builder: ir.IRBuilder, format: str, rows: ir.Value, row_at: Callable[[int], ir.Value], *operands: ir.Value
+    builder: ir.IRBuilder, kinds: ArgumentTypes, rows: ir.Value, row_at: Callable[[int], ir.Value], *operands: ir.Value
 ) -> None:
-    """Emits a branch for each number of rows. `row_at` emits the address of one row of `a`."""
+    """Emits a branch for each number of rows. `row_at` emits the address of one row of `a`, where `kinds` starts."""
     end = builder.append_basic_block()
     switch = builder.switch(rows, end)
     for count in range(1, TILE_ROWS + 1):
         block = builder.append_basic_block()
         switch.add_case(I64(count), block)
         builder.position_at_end(block)
-        _emit(builder, format, [row_at(row) for row in range(count)], *operands)
+        _emit(builder, kinds[0].format, kinds[2].format, [row_at(row) for row in range(count)], *operands)
         builder.branch(end)
     builder.position_at_end(end)
 
@@ -90,7 +119,8 @@ def tile(
 
     Kernels call it as tile(rows, a, a_stride, b, b_stride, depth, c, c_stride, accumulate, ahead, ahead_step).
 
-    Each output is summed in order of depth, so its bits do not depend on `rows`.
+    Each output is summed in order of depth, so its bits do not depend on `rows`. The sums are float32. `a` is
+    float32, or bfloat16 if `b` is too.
 
     `b` is lines of 32-bit words, `b_stride` words apart. A word holds one float32 or two successive 16-bit values of a
     column. Line i prefetches the address ahead + i * ahead_step.
@@ -99,7 +129,7 @@ def tile(
     def row_at(row: int) -> ir.Value:
         return builder.gep(a, [builder.mul(a_stride, I64(row))])
 
-    _emit_for_each_height(builder, kinds[3].format, rows, row_at, *operands)
+    _emit_for_each_height(builder, kinds[1:], rows, row_at, *operands)
 
 
 @primitive(lambda *_: types.void)
@@ -120,6 +150,6 @@ def gathered_tile(builder: ir.IRBuilder, kinds: ArgumentTypes, *arguments: ir.Va
         source_row = body.sext(body.load(body.gep(source_rows, [I64(row)])), I64)
         return body.gep(a, [body.mul(a_stride, source_row)])
 
-    _emit_for_each_height(body, kinds[4].format, rows, row_at, *operands)
+    _emit_for_each_height(body, kinds[2:], rows, row_at, *operands)
     body.ret_void()
     builder.call(function, arguments)
