@@ -95,6 +95,8 @@ def main():
     }
     with Engine(flags.model, device=flags.device, speculation=flags.speculation) as engine:
         engine.generate(chats(1, "warm"), SamplingParams(regex="[a-z]+", max_tokens=4))  # builds the token tries
+        # The first use of each page of the KV cache costs a page fault, which would be charged to the first grammar.
+        engine.generate(chats(flags.samples // GROUP, "warm"), SamplingParams(n=GROUP, max_tokens=64, ignore_eos=True))
         print("| Grammar | Samples | Finished | Obey | Tokens/s | Of the plain rate |\n|---|---|---|---|---|---|")
         for name in flags.cases:
             compare(engine, name, flags.samples, cases[name])

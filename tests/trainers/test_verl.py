@@ -212,3 +212,15 @@ def test_only_a_chosen_gpu_memory_utilization_fixes_the_engines_share():
     )
     output = subprocess.check_output([os.environ["VERL_PYTHON"], "-c", program], cwd=ROOT, text=True)
     assert output.splitlines()[-2:] == ["None True", "0.7 True"]
+
+
+def test_compute_dtype_overrides_the_dtype_of_a_float32_actor():
+    program = (
+        "from trainer_bridge.verl.settings import RolloutConfig, engine_options\n"
+        "own = {'rollout': {'compute_dtype': 'bfloat16'}}\n"
+        "config = RolloutConfig(name='rollout', dtype='auto', engine_kwargs=own)\n"
+        "options = engine_options(config, 'float32', 'cpu')\n"
+        "print(options['dtype'], options['compute_dtype'])"
+    )
+    output = subprocess.check_output([os.environ["VERL_PYTHON"], "-c", program], cwd=ROOT, text=True)
+    assert output.splitlines()[-1] == "bfloat16 bfloat16"
