@@ -22,10 +22,8 @@ COLUMNS = {  # by the key of a result: a title and a format
     "vLLM": ("vLLM", "{:,.0f}"),
     "bfloat16": ("rollout, bfloat16", "{:,.0f}"),
     "bfloat16 ratio": ("Ratio", "{:.2f}×"),
-    "bfloat16 of roofline": ("Of roofline", "{:.0%}"),
     "float32": ("rollout, float32", "{:,.0f}"),
     "float32 ratio": ("Ratio", "{:.2f}×"),
-    "float32 of roofline": ("Of roofline", "{:.0%}"),
 }
 CHARTED_MODEL = "135M"
 
@@ -61,11 +59,7 @@ def show_throughput(flags):
     def rows():
         for model, case, result in throughput.against_vllm(flags.vllm_python, flags.peer_dtype, flags.rounds):
             results.setdefault(model, {})[case] = result
-            yield (
-                model,
-                case,
-                *(form.format(result[key]) if key in result else "" for key, (_, form) in COLUMNS.items()),
-            )
+            yield model, case, *(form.format(result[key]) for key, (_, form) in COLUMNS.items())
 
     def summary(model):
         cases = results[model].values()
@@ -104,8 +98,8 @@ def show_sync(_):
     table(["ms", *(f"{size / 1e6:,.0f} MB" for size in sizes)], rows)
 
 
-def show_overheads(_):
-    table(["", "Measured"], overheads.overheads())
+def show_overheads(flags):
+    table(["", "Measured"], overheads.overheads(flags.vllm_python))
 
 
 PARTS = {

@@ -1,4 +1,4 @@
-"""How long an H100 would take over a step, by a formula for each kind of kernel. No GPU has calibrated it."""
+"""How long an H100 would take over a step, by a formula for each kind of kernel. No H100 has calibrated it."""
 
 import json
 import math

@@ -9,7 +9,7 @@ import time
 
 import psutil
 from huggingface_hub.constants import HF_HOME
-from throughput import SMALL, work_of
+from throughput import SMALL, vllm, work_of
 
 from rollout import Engine, SamplingParams
 from rollout.bench.measure import random_weights, tokens_per_second
@@ -38,6 +38,13 @@ def first_token_seconds(**variables):
         return time.perf_counter() - started
 
 
+def vllm_first_token_seconds(python):
+    started = time.perf_counter()
+    with vllm(python, SMALL, "bfloat16") as peer:
+        peer([([1], 1)])
+        return time.perf_counter() - started
+
+
 def scheduling_seconds(queued, steps=2000):
     """Returns the CPU time to schedule a step of 256 samples and take its output, while requests of 8 come and go."""
     rng = random.Random(0)
@@ -61,12 +68,13 @@ def scheduling_seconds(queued, steps=2000):
     return seconds / steps
 
 
-def overheads():
+def overheads(vllm_python):
     """Yields a name and a figure with its unit."""
     with tempfile.TemporaryDirectory() as empty:
         cold_seconds = first_token_seconds(XDG_CACHE_HOME=empty, HF_HOME=HF_HOME)
     yield "First token, kernels not yet compiled", f"{cold_seconds:.1f} s"
     yield "First token, warm", f"{min(first_token_seconds() for _ in range(2)):.1f} s"
+    yield "vLLM's first token, warm", f"{min(vllm_first_token_seconds(vllm_python) for _ in range(2)):.1f} s"
     config = read_config(folder_of(SMALL), trust_remote_code=False)
     with Engine(SMALL, device="cpu", kv_cache_tokens=4096) as engine:
         weight_bytes = engine.update_weights(random_weights(config, DTYPES["bfloat16"], "cpu")).bytes

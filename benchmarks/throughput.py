@@ -14,12 +14,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rollout import Engine, SamplingParams
-from rollout.bench import roofline, workloads
+from rollout.bench import workloads
 from rollout.bench.measure import tokens_per_second
 from rollout.frontend.hub import folder_of
 from rollout.frontend.tokenizer import Tokenizer
-from rollout.models.registry import read_config
-from rollout.weights.layout import DTYPES
 from trainer_bridge import AsyncRolloutClient
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -113,10 +111,7 @@ class Contest:
 
     def __init__(self, model, peer, stack):
         self.peer = peer
-        self.config = read_config(folder_of(model), trust_remote_code=False)
         self.engines = {name: stack.enter_context(Engine(model, device="cpu", compute_dtype=name)) for name in COMPUTE}
-        threads = self.engines["float32"].status().threads
-        self.machines = {name: roofline.measure_machine("cpu", DTYPES[name], threads) for name in COMPUTE}
         warm_up = warm_up_work(SMALL)
         peer(warm_up, top_p=0.9)
         peer(warm_up)
@@ -132,10 +127,6 @@ class Contest:
         for name, engine in self.engines.items():
             result[name] = tokens_per_second(engine, work, num_turns, **settings)
             result[f"{name} ratio"] = result[name] / peer_rate
-            if settings["ignore_eos"]:
-                episodes = workloads.as_episodes(work, num_turns)
-                best = roofline.best_rate(episodes, self.config, self.machines[name], 2, DTYPES[name].itemsize)
-                result[f"{name} of roofline"] = result[name] / best
         return result
 
 

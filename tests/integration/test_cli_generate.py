@@ -110,6 +110,7 @@ def test_a_run_that_is_stopped_in_any_way_ends_as_an_uninterrupted_one(tiny_fold
             process.send_signal(signal.SIGCONT)
             assert "Traceback" not in process.communicate(timeout=60)[1] and process.returncode
     assert run_rollout(*command, "-o", path).returncode == 0 and path.read_bytes() == (tmp_path / "whole").read_bytes()
+    assert "compute_dtype was unset" in run_rollout(*command, "-o", path, "--compute-dtype", "bfloat16").stderr
     command[1] = saved(tiny_model(seed=1), tmp_path / "other")
     assert "other settings: weights was" in run_rollout(*command, "-o", path).stderr
 

@@ -137,7 +137,7 @@ def multiply_add_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Va
     if MULTIPLIES_BFLOAT16:  # these are the types of LLVM 15, which later versions upgrade
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, a, b)
     for high_half in (True, False):
-        c = multiply_add(builder, *(widen(builder, "bfloat16", bits, high_half) for bits in (a, b)), c)
+        c = multiply_add(builder, widen(builder, "bfloat16", a, high_half), widen(builder, "bfloat16", b, high_half), c)
     return c
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from triton import knobs
 
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, to_device, upload
 from rollout.kernels.cuda import attention_kernels
@@ -60,7 +59,6 @@ class TritonAttention:
         self._batch = batch
         self._num_sms = num_sms
         self._tiles = tiles
-        self._overlaps = tiles.overlaps and not knobs.runtime.interpret  # the interpreter runs no inline assembly
         self._config = plan_config(spec, tiles, num_sms, len(workspace))
         max_states = self._config.max_states
         states = workspace[: max_states * state_bytes(spec)].view(torch.float32)
@@ -109,10 +107,9 @@ class TritonAttention:
         operands = (spec, qkv, kv_cache, out, sinks)
         for table, wide_items, narrow_items, merged_rows in self._launches:
             if wide_items:
-                self._attend(table, Section.WIDE_ITEMS, wide_items, False, *operands)
+                self._attend(table, Section.WIDE_ITEMS, wide_items, *operands)
             if narrow_items:
-                starts_early = wide_items > 0 and not self._config.fixed_split
-                self._attend(table, Section.NARROW_ITEMS, narrow_items, starts_early, *operands)
+                self._attend(table, Section.NARROW_ITEMS, narrow_items, *operands)
             if merged_rows:
                 self._merge(table, merged_rows, spec, out, sinks)
 
@@ -121,7 +118,6 @@ class TritonAttention:
         table: Tensor,
         section: Section,
         num_items: int,
-        starts_early: bool,
         spec: AttentionSpec,
         qkv: Tensor,
         kv_cache: Tensor,
@@ -137,7 +133,6 @@ class TritonAttention:
         attention_kernels.attend[(num_items * num_groups,)](
             table,
             section.value,
-            int(starts_early),
             self._batch.positions,
             page_table,
             page_table.stride(0),
@@ -163,10 +158,6 @@ class TritonAttention:
             PAGE=PAGE_TOKENS,
             FIXED_SPLIT=self._config.fixed_split,
             MERGES=is_narrow and not self._config.fixed_split,
-            OVERLAPS=self._overlaps,
-            VARIANT=tile.variant,
-            maxnreg=tile.max_registers,
-            launch_pdl=self._overlaps,
             # The compiler could fuse the copies of the loop that it makes for a pipeline differently.
             enable_fp_fusion=not self._tiles.deterministic,
             num_warps=tile.num_warps,
@@ -188,6 +179,4 @@ class TritonAttention:
             V_BLOCK=v_block,
             FEW_HEADS=max(1, _MERGED_VALUES // (_FEW_STATES * v_block)),
             FEW_STATES=_FEW_STATES,
-            OVERLAPS=self._overlaps,
-            launch_pdl=self._overlaps,
         )

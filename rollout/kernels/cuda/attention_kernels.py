@@ -6,9 +6,6 @@ group had a KV head. Positions past a sequence's end or behind its window may ho
 
 Both kernels read a round's plan from one int32 table: a header, `Round.first_states`, and then the `Section`s. A grid
 of any size does all of a section's work, so a CUDA graph can fix its grids before it knows the step.
-
-With OVERLAPS, a launch may start while the last one runs, and must call `gdc_wait` before it reads what that one wrote.
-The narrow launch then reads its rows' own positions while the wide one reads their shared prefixes.
 """
 
 import math
@@ -16,7 +13,6 @@ from enum import IntEnum
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from rollout.kernels.cuda.attention_plan import Item
 from rollout.kernels.cuda.rowwise import _soft_capped
@@ -75,11 +71,10 @@ def _with_sinks(total: tl.tensor, peak: tl.tensor, sinks: tl.tensor, head: tl.te
 
 
 # The self-check has a narrower page table than a real step, and must run the same binary.
-@triton.jit(do_not_specialize=["section", "starts_early", "table_stride", "window"])
+@triton.jit(do_not_specialize=["section", "table_stride", "window"])
 def attend(
     plan: tl.tensor,
     section: tl.tensor,
-    starts_early: tl.tensor,  # whether it needs nothing of the last launch but its states
     positions: tl.tensor,  # [tokens]
     page_table: tl.tensor,  # [max_running, pages]
     table_stride: tl.tensor,
@@ -105,14 +100,8 @@ def attend(
     PAGE: tl.constexpr,
     FIXED_SPLIT: tl.constexpr,
     MERGES: tl.constexpr,  # whether a final item may have states to merge
-    OVERLAPS: tl.constexpr,
-    VARIANT: tl.constexpr,
 ) -> None:
     """Runs items for one KV head, with an online softmax. A query is one head of one of an item's rows."""
-    if OVERLAPS:
-        if starts_early == 0:
-            gdc_wait()
-        gdc_launch_dependents()
     kv_head = tl.program_id(0) % KV_HEADS
     first = tl.load(plan + section) + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
     stride = tl.num_programs(0) // KV_HEADS * _ITEM_FIELDS
@@ -153,16 +142,9 @@ def attend(
         for block in range(start + hidden_blocks * BLOCK, stop, BLOCK):
             in_block = tl.arange(0, BLOCK)
             exists = (first_visible - block <= in_block) & (in_block < stop - block)
-            if VARIANT == 0:
-                position = block + in_block
-                page = tl.load(pages + position // PAGE, mask=exists, other=0)
-                in_page = position % PAGE
-            else:
-                page = tl.zeros((BLOCK,), tl.int32) + tl.load(pages + block // PAGE)
-                for index in tl.static_range(1, BLOCK // PAGE):
-                    next_page = tl.load(pages + block // PAGE + index, mask=block + index * PAGE < stop, other=0)
-                    page = tl.where(in_block // PAGE == index, next_page, page)
-                in_page = in_block % PAGE if BLOCK >= PAGE else block % PAGE + in_block
+            position = block + in_block
+            page = tl.load(pages + position // PAGE, mask=exists, other=0)
+            in_page = position % PAGE
             if ROPE_DIM:
                 k_offset = page.to(tl.int64) * (PAGE * (V_DIM + ROPE_DIM)) + in_page * (V_DIM + ROPE_DIM)
             else:
@@ -197,8 +179,6 @@ def attend(
         q_mask = is_real[:, None] & (columns < V_DIM)
         if tl.load(item + _IS_FINAL):
             if MERGES:
-                if OVERLAPS:
-                    gdc_wait()
                 for _ in tl.range(tl.load(item + _STATE), num_stages=1):
                     state -= KV_HEADS * GROUP
                     other_peak = tl.load(state_norms + 2 * state, mask=is_real, other=_LOWEST_PEAK)
@@ -216,8 +196,6 @@ def attend(
             tl.store(state_sums + state[:, None] * V_DIM + columns, sums, mask=q_mask)
             tl.store(state_norms + 2 * state, peak, mask=is_real)
             tl.store(state_norms + 2 * state + 1, total, mask=is_real)
-    if OVERLAPS:
-        gdc_wait()  # so that whatever waits for this launch has waited for the last one too
 
 
 @triton.jit
@@ -280,15 +258,12 @@ def merge_states(
     V_BLOCK: tl.constexpr,
     FEW_HEADS: tl.constexpr,  # of a program, for a row of few states
     FEW_STATES: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
     """Writes the output of the rows that no item has finished.
 
     A program takes several heads of a row that has few states, or one head of a row that has many. The order of a sum
     depends only on the number of the row's states.
     """
-    if OVERLAPS:
-        gdc_wait()
     operands = (plan, sinks, state_sums, state_norms, out, out_stride)
     _merge_rows(*operands, _FEW_SECTION, NUM_HEADS, V_DIM, V_BLOCK, FEW_HEADS, FEW_STATES)
     _merge_rows(*operands, _MANY_SECTION, NUM_HEADS, V_DIM, V_BLOCK, 1, FEW_HEADS * FEW_STATES)

@@ -1,7 +1,7 @@
 """The tile settings of the attention kernel, and the plan's sizes that follow from them.
 
-No setting here has been timed on a GPU. They are those that compile with no spills and with loads in flight.
-`benchmarks/sweep_attention.py` times others.
+The settings are those that compile with no spills and with loads in flight. No GPU has compared them with others,
+which `benchmarks/sweep_attention.py` does.
 """
 
 import math
@@ -17,7 +17,6 @@ WORKSPACE_BYTES = 128 << 20  # for the softmax states of a round, unless one row
 _MIN_BLOCK = 16  # of an operand of `tl.dot`
 _MLA_GROUP = 16
 _MAX_FIXED_SPLIT = 1024
-_FIRST_TO_OVERLAP = 9  # Hopper
 _LARGE_SHARED_MEMORY = (9, 10)  # these generations have 227 KiB for a program, and the others as little as 99
 
 
@@ -29,8 +28,6 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int  # the page table's load takes half of them, so 5 keep one block in flight behind the current one
     programs_per_sm: int  # the plan splits until a launch has this many
-    max_registers: int | None = None
-    variant: int = 0
 
 
 class Tiles(NamedTuple):
@@ -39,7 +36,6 @@ class Tiles(NamedTuple):
     wide: Tile  # for shared prefixes and prefill
     narrow: Tile  # for a row's own positions
     deterministic: bool
-    overlaps: bool = False  # a launch may start before the last has ended (programmatic dependent launch)
 
 
 # By the bytes of a value and the widest V that they serve: the wide, the narrow and the deterministic tile.
@@ -77,7 +73,7 @@ def tiles_for(spec: AttentionSpec, dtype: torch.dtype, deterministic: bool, gene
     # The order of a sum across a tile depends on its shape, so invariance needs one shape for all items.
     if deterministic:
         wide = narrow = fixed
-    return Tiles(wide, narrow, deterministic, overlaps=generation >= _FIRST_TO_OVERLAP)
+    return Tiles(wide, narrow, deterministic)
 
 
 def state_bytes(spec: AttentionSpec) -> int:
