@@ -102,7 +102,7 @@ class Cache:
         for slot in np.unique(slots):  # pages behind the window have been given back
             first_visible = max(0, positions[slots == slot].min() + 1 - self.spec.sliding_window)
             window_table[slot, : first_visible // PAGE_TOKENS] = 2**20
-        self.batch.window_tables[0] = torch.from_numpy(window_table)
+        self.batch.page_tables[1] = torch.from_numpy(window_table)
         in_graph = backend.plan(host, graph_rows)
         qkv = torch.zeros(MAX_ROWS, self.spec.qkv_width, dtype=self.dtype)
         qkv[: len(rows)] = self.queries[slots, positions]

@@ -1,9 +1,16 @@
 """A table of token embeddings."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from rollout.models.base import ForwardContext, Model
+
+
+@functools.cache
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    return torch.tensor(value, dtype=dtype).item()
 
 
 class Embedding:
@@ -18,7 +25,7 @@ class Embedding:
 
     def forward(self, ctx: ForwardContext, out: Tensor, factor: float = 1.0) -> None:
         """Writes the whole embeddings, times the table's scale and `factor`, to `out`: [tokens, width]."""
-        scale = float(torch.tensor(self._scale, dtype=out.dtype))  # transformers rounds it too, in bfloat16 by 0.2%
+        scale = _rounded(self._scale, out.dtype)  # transformers rounds it too, in bfloat16 by 0.2%
         table = ctx.weights[self._parameter]
         ctx.ops.embed(ctx.batch, table, self.rows.start, out, scale * factor, self._placeholders)
         ctx.all_reduce(out)
