@@ -145,7 +145,7 @@ class Probes:
         ops = self._ops()
         num_rows = self._size(256, 2)
         logits = self._random(num_rows, self._size(151936, 64)).float()
-        settings = {Draw.TEMPERATURE: 1, Draw.TOP_P: 1, Draw.PENALTY: 1, Draw.UNIFORM: 0.5, Draw.FORCED: -1}
+        settings = {Draw.TEMPERATURE: 1, Draw.TOP_P: 1, Draw.PENALTY: 1, Draw.FORCED: -1}
         draws = torch.tensor([[settings.get(column, 0) for column in Draw]] * num_rows, dtype=torch.float64)
         draws = draws.to(self._device)
         tables = SamplerTables.zeros(*logits.shape, self._device)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,6 +11,7 @@ from torch.nn import functional
 from rollout.kernels.batch import PAGE_TOKENS, Batch, RowCount
 from rollout.kernels.checked_copy import reference_copy
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights, reference_gated_delta_net
+from rollout.kernels.gumbel import NUM_BINS, uniform
 from rollout.kernels.lora import LoraFactors, LowRank
 from rollout.kernels.ops import Ops
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
@@ -133,13 +135,22 @@ def _filtered_logprobs(logits: Tensor, temperature: float, top_k: int, top_p: fl
     return scores.log_softmax(0)
 
 
+def _gumbel_max(weights: np.ndarray, key: float, indices: np.ndarray) -> int:
+    uniforms = uniform(np.array([key], np.uint64), indices.astype(np.uint64))
+    return int((weights / -np.log(uniforms)).argmax())
+
+
 def _pick_token(logprobs: Tensor, logits: Tensor, draw: list[float]) -> int:
     if draw[Draw.FORCED] >= 0:
         return int(draw[Draw.FORCED])
     if draw[Draw.TEMPERATURE] == 0:
         return int(logits.argmax())
-    cumulative = logprobs.exp().cumsum(0)
-    return int((cumulative <= draw[Draw.UNIFORM] * cumulative[-1]).sum())
+    weights = logprobs.exp().cpu().numpy()
+    ids = np.arange(len(weights))
+    bin_weights = np.bincount(ids % NUM_BINS, weights)
+    drawn_bin = _gumbel_max(bin_weights, draw[Draw.NOISE_KEY], ids[:NUM_BINS])
+    members = ids[drawn_bin::NUM_BINS]
+    return int(members[_gumbel_max(weights[members], draw[Draw.NOISE_KEY], NUM_BINS + members)])
 
 
 class PlainLayout(Ops):

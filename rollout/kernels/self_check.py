@@ -320,7 +320,7 @@ class _Trial:
         device = self._ops.device
         settings = {Draw.TEMPERATURE: 0.5, Draw.TOP_K: 30, Draw.TOP_P: 0.9, Draw.PENALTY: 1, Draw.FORCED: -1}
         draws = torch.tensor([[settings.get(column, 0) for column in Draw]] * _NUM_DRAWS, dtype=torch.float64)
-        draws[:, Draw.UNIFORM] = torch.arange(1, _NUM_DRAWS + 1) * math.e % 1
+        draws[:, Draw.NOISE_KEY] = 2**52 + torch.arange(_NUM_DRAWS)
         draws[1, [Draw.PRESENCE_PENALTY, Draw.FREQUENCY_PENALTY, Draw.NUM_BIASES, Draw.ALLOWED]] = 1
         tables = SamplerTables.zeros(1, vocab_size, device)
         tables.seen[:, ::3] = 2

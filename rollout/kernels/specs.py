@@ -213,7 +213,7 @@ class Draw(IntEnum):
     PRESENCE_PENALTY = 8
     FREQUENCY_PENALTY = 9
     NUM_BIASES = 10
-    UNIFORM = 11  # in [0, 1): the token is the one at this point of the cumulative distribution
+    NOISE_KEY = 11  # a whole number below 2**53, from which gumbel.py derives the draw's noise
     FORCED = 12  # a token to score instead of drawing one, or -1
     ALLOWED = 13  # 1 + its row of `SamplerTables.allowed`, or 0 if every token is allowed
 

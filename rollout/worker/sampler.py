@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollout.distributed.tp_group import TPGroup
 from rollout.kernels.batch import Batch, to_device, to_host, upload
+from rollout.kernels.gumbel import noise_keys
 from rollout.kernels.memory import Block
 from rollout.kernels.ops import Ops
 from rollout.kernels.specs import MAX_SEEN, Draw, SamplerTables
@@ -28,24 +29,8 @@ class KeepLogprobs(IntEnum):
     ALL = 2
 
 
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment
-
-
-def _mix(state: np.ndarray) -> np.ndarray:
-    """Applies SplitMix64's output function."""
-    state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return state ^ state >> np.uint64(31)
-
-
-def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Returns for each seed and position a number in [0, 1) that depends on those two alone."""
-    bits = _mix(_mix(seeds + _GOLDEN_GAMMA) + positions.astype(np.uint64) * _GOLDEN_GAMMA)
-    return (bits >> np.uint64(11)) * 2.0**-53
-
-
 def _settings_of(sequence: NewSequence) -> tuple[float, ...]:
-    """Returns the columns of `Draw` that are the same in every step, which are those before `Draw.UNIFORM`."""
+    """Returns the columns of `Draw` that are the same in every step, which are those before `Draw.NOISE_KEY`."""
     params = sequence.params
     unfiltered = params.unfiltered_logprobs and (params.filters or params.may_force_tokens or params.min_tokens > 0)
     if params.returns_mask:
@@ -151,12 +136,12 @@ class Sampler:
     def plan(self, step: StepPlan, slots: np.ndarray, positions: np.ndarray) -> PendingOutput:
         """Works out a step's draws on the host. `slots` and `positions` are those of its outputs."""
         for sequence in step.new_sequences:
-            self._settings[sequence.slot, : Draw.UNIFORM] = _settings_of(sequence)
+            self._settings[sequence.slot, : Draw.NOISE_KEY] = _settings_of(sequence)
             self._seeds[sequence.slot] = sequence.seed % 2**64
             self._top_counts[sequence.slot] = sequence.params.top_logprobs
             self._wants_mask[sequence.slot] = sequence.params.returns_mask
         draws = self._settings.take(slots, axis=0)
-        draws[:, Draw.UNIFORM] = uniforms(self._seeds.take(slots), positions)
+        draws[:, Draw.NOISE_KEY] = noise_keys(self._seeds.take(slots), positions)
         draws[:, Draw.FORCED] = step.forced
         return PendingOutput(draws, self._top_counts.take(slots), self._wants_mask.take(slots))
 

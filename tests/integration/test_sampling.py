@@ -10,6 +10,7 @@ import torch
 from support import EOS, PROMPTS, VOCAB, assert_serves, bits, gaps, true_distributions
 
 from rollout import Engine, InvalidRequest, SamplingParams
+from rollout.kernels.gumbel import noise_keys, uniform
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.6, "top_p": 0.8}], ids=str)
@@ -25,10 +26,8 @@ def test_tokens_follow_the_reported_distribution(engine, model, settings):
 
 
 def test_noise_is_independent_across_neighbouring_seeds_and_positions():
-    from rollout.worker.sampler import uniforms
-
     seeds, positions = np.meshgrid(np.arange(300, dtype=np.uint64), np.arange(300))
-    noise = uniforms(seeds, positions)
+    noise = uniform(noise_keys(seeds, positions).astype(np.uint64), np.zeros(1, np.uint64))
     assert len(np.unique(noise)) == noise.size and abs(noise.mean() - 0.5) < 0.005
     for shifted in (np.roll(noise, 1, 0), np.roll(noise, 1, 1), noise.T):
         assert abs(np.corrcoef(noise.flat, shifted.flat)[0, 1]) < 0.02

@@ -12,8 +12,10 @@ import pytest
 import torch
 from support.kernel_helpers import CPU, agree, bfloat16_ops, blank, buffer, ints, linear, new_tally, weight
 
+from rollout.kernels.backends import ops_for
 from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, RowCount
 from rollout.kernels.checked_copy import reference_copy
+from rollout.kernels.gumbel import NUM_BINS
 from rollout.kernels.reference import PlainLayout, ReferenceOps
 from rollout.kernels.self_check import DecoderOptions, first_wrong_kernel
 from rollout.kernels.specs import (
@@ -305,7 +307,7 @@ def sample(ops, logits, tables=None, **settings):
         "keep_logprobs": 1,
         "slot": torch.arange(rows),
     }
-    for name, value in (defaults | {"uniform": torch.linspace(0.001, 0.999, rows)} | settings).items():
+    for name, value in (defaults | {"noise_key": 2**53 - 1 - torch.arange(rows)} | settings).items():
         draws[:, Draw[name.upper()]] = value
     tables = tables or SamplerTables.zeros(*logits.shape, logits.device)
     tables = SamplerTables(*(table.to(ops.device, copy=True) for table in tables))
@@ -355,14 +357,29 @@ def test_sampling_matches(tuned, vocabulary, settings):
     agree(lambda ops: sample(ops, logits, tables, **settings), tuned(), atol=2e-5)
 
 
-@pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
 @pytest.mark.parametrize(
     "settings", [{"top_k": 3}, {"temperature": 1e-300}, {"top_k": 3, "temperature": 1e-20}], ids=str
 )
-def test_extreme_draws_stay_inside_the_kept_set(tuned, uniform, settings):
+def test_extreme_draws_stay_inside_the_kept_set(tuned, settings):
     logits = torch.randn(16, 2000)
-    tokens, logprobs, *_ = (part.cpu() for part in sample(tuned(), logits, uniform=uniform, **settings))
+    tokens, logprobs, *_ = (part.cpu() for part in sample(tuned(), logits, **settings))
     assert (logits.topk(3).indices == tokens[:, None]).any(dim=1).all() and (logprobs > -10).all()
+
+
+def test_draws_follow_the_softmax_and_similar_rows_share_them():
+    ops = ops_for("numba", CPU, torch.float32, 1, False)
+    num_draws = 6000
+    likely = torch.tensor([3, 4, 7, 3 + NUM_BINS, 3 + 2 * NUM_BINS, 4 + NUM_BINS, 1099])  # several share a bin
+    torch.manual_seed(0)
+    logits = torch.zeros(1100).index_copy(0, likely, 6 + torch.randn(len(likely)) / 2)
+    similar = logits + 0.1 * torch.randn(1100)
+    tokens, similar_tokens = (sample(ops, row.repeat(num_draws, 1))[0] for row in (logits, similar))
+
+    expected = num_draws * logits.softmax(0)[likely]
+    counts = tokens.bincount(minlength=1100)[likely]
+    assert ((counts - expected).abs() < 4 * expected.sqrt()).all()
+    total_variation = (logits.softmax(0) - similar.softmax(0)).abs().sum() / 2
+    assert (tokens != similar_tokens).float().mean() < 2.5 * total_variation
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])

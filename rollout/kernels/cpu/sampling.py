@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from rollout.kernels.cpu.compiler import helper, inlined
 from rollout.kernels.cpu.simd import (
     Doubles,
@@ -28,19 +30,23 @@ from rollout.kernels.cpu.simd import (
     where_at_least,
 )
 from rollout.kernels.cpu.target import LANES
+from rollout.kernels.gumbel import NUM_BINS, uniform
 from rollout.kernels.specs import MAX_BIASES, MAX_SEEN, Draw
 
-BLOCK = 512  # weights are summed in float32 within a block and in float64 across blocks
+BLOCK = NUM_BINS  # weights are summed in float32 within a block and in float64 across blocks
 _FLOOR = -1e30  # scores are clamped here; the padding past the vocabulary lies below it
 _BANNED = -3e38  # takes the place of the logit of a token that is not allowed
 _COLUMNS = len(Draw)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _UNFILTERED, _SLOT = map(int, list(Draw)[:8])
-_PRESENCE_PENALTY, _FREQUENCY_PENALTY, _NUM_BIASES, _UNIFORM, _FORCED, _ALLOWED = map(int, list(Draw)[8:])
+_PRESENCE_PENALTY, _FREQUENCY_PENALTY, _NUM_BIASES, _NOISE_KEY, _FORCED, _ALLOWED = map(int, list(Draw)[8:])
 
 
 def scratch_values(vocab_size: int) -> int:
     """Returns the number of floats of scratch memory that `sample` needs on each thread."""
     return 3 * (vocab_size + BLOCK)
+
+
+_uniform = inlined(uniform)
 
 
 @inlined
@@ -76,16 +82,18 @@ def _compute_scores(logits: Floats, vocab_size: int, peak: float, scale: float, 
 
 @helper
 def _compute_weights(
-    scores: Floats, size: int, cutoff: float, weights: Floats, block_sums: Floats
+    scores: Floats, size: int, cutoff: float, weights: Floats, bin_weights: Floats
 ) -> tuple[float, float, float]:
     """Writes e**score for the `scores` [size] that reach `cutoff`, and 0 for the others.
 
-    `weights` is [size], and `block_sums` [size / BLOCK] gets the sum of each block. Returns the sum of the weights,
+    `weights` is [size], and `bin_weights` [NUM_BINS] gets the sum of each bin. Returns the sum of the weights,
     what that would be without a cutoff, and the entropy without a cutoff.
     """
     total = 0.0
     uncut_total = 0.0
     weighted_score = 0.0
+    for i in range(0, NUM_BINS, LANES):
+        store(bin_weights + i, LANES, splat(0))
     for start in range(0, size, BLOCK):
         sums = splat(0)
         uncut_sums = splat(0)
@@ -95,11 +103,11 @@ def _compute_weights(
             uncut = exp(values)
             kept = where_at_least(values, splat(cutoff), uncut, splat(0))
             store(weights + i, LANES, kept)
+            store(bin_weights + (i - start), LANES, load(bin_weights + (i - start), LANES) + kept)
             sums = sums + kept
             uncut_sums = uncut_sums + uncut
             weighted_scores = fma(uncut, maximum(values, splat(_FLOOR)), weighted_scores)
-        block_sums[start // BLOCK] = lane_sum(sums)
-        total += block_sums[start // BLOCK]
+        total += lane_sum(sums)
         uncut_total += lane_sum(uncut_sums)
         weighted_score += lane_sum(weighted_scores)
     return total, uncut_total, math.log(uncut_total) - weighted_score / uncut_total
@@ -141,26 +149,24 @@ def _find_cutoff(scores: Floats, size: int, low: float, weights: Floats, weighte
 
 
 @helper
-def _token_at(point: float, weights: Floats, block_sums: Floats, size: int) -> int:
-    """Returns the token whose stretch of the cumulative weights holds `point`. Rounding never picks one of weight 0."""
-    block = 0
-    passed = 0.0
-    cumulative = 0.0
-    for index in range(size // BLOCK):
-        if block_sums[index] > 0:
-            block = index
-            cumulative = passed
-            passed += block_sums[index]
-            if passed > point:
-                break
-    token = 0
-    for index in range(block * BLOCK, (block + 1) * BLOCK):
-        if weights[index] > 0:
-            token = index
-            cumulative += weights[index]
-            if cumulative > point:
-                break
-    return token
+def _gumbel_max(weights: Floats, first: int, stop: int, stride: int, key: float, index_offset: int) -> int:
+    """Returns the index of the winner among `weights[first:stop:stride]`. A weight of 0 never wins."""
+    winner = first
+    best = 0.0
+    for index in range(first, stop, stride):
+        noise = _uniform(np.uint64(key), np.uint64(index_offset + index))
+        if weights[index] > best * (1 - noise):  # -log(u) is at least 1 - u, so few need the logarithm
+            value = weights[index] / -math.log(noise)
+            if value > best:
+                winner = index
+                best = value
+    return winner
+
+
+@inlined
+def _draw_token(key: float, weights: Floats, bin_weights: Floats, vocab_size: int) -> int:
+    drawn_bin = _gumbel_max(bin_weights, 0, NUM_BINS, 1, key, 0)
+    return _gumbel_max(weights, drawn_bin, vocab_size, NUM_BINS, key, NUM_BINS)
 
 
 @inlined
@@ -185,7 +191,7 @@ def _ban_tokens(logits: Floats, vocab_size: int, allowed: Ints) -> None:
 
 @inlined
 def _filter_cutoff(
-    draw: Doubles, scores: Floats, vocab_size: int, size: int, weights: Floats, block_sums: Floats
+    draw: Doubles, scores: Floats, vocab_size: int, size: int, weights: Floats, bin_weights: Floats
 ) -> float:
     """Returns the lowest score that top-k, top-p and min-p keep, applied in that order."""
     cutoff = float(_to_float32(_FLOOR))
@@ -194,7 +200,7 @@ def _filter_cutoff(
         if 0 < draw[_TOP_K] < vocab_size:
             cutoff = _find_cutoff(scores, size, cutoff, weights, size * 0, draw[_TOP_K])
         if draw[_TOP_P] < 1:
-            nucleus = draw[_TOP_P] * _compute_weights(scores, size, cutoff, weights, block_sums)[0]
+            nucleus = draw[_TOP_P] * _compute_weights(scores, size, cutoff, weights, bin_weights)[0]
             cutoff = _find_cutoff(scores, size, cutoff, weights, size, nucleus)
         if draw[_MIN_P] > 0:
             cutoff = max(cutoff, math.log(draw[_MIN_P]))
@@ -222,7 +228,7 @@ def sample(
     size = (vocab_size + BLOCK - 1) // BLOCK * BLOCK
     scores = scratch
     weights = scratch + size
-    block_sums = scratch + 2 * size
+    bin_weights = scratch + 2 * size
     for row in range(chunk, num_rows[0], num_chunks):
         logits = all_logits + row * logits_stride
         draw = draws + row * _COLUMNS
@@ -244,18 +250,18 @@ def sample(
         _compute_scores(logits, vocab_size, peak, scale, scores, size)
         uncut = (0.0, 0.0, 0.0)
         if draw[_ALLOWED]:
-            uncut = _compute_weights(scores, size, float(_FLOOR), weights, block_sums)
+            uncut = _compute_weights(scores, size, float(_FLOOR), weights, bin_weights)
             _ban_tokens(logits, vocab_size, allowed + (int(draw[_ALLOWED]) - 1) * ((vocab_size + 31) // 32))
             peak = _max_logit(logits, vocab_size)
             _compute_scores(logits, vocab_size, peak, scale, scores, size)
-        cutoff = _filter_cutoff(draw, scores, vocab_size, size, weights, block_sums)
-        total, uncut_total, entropy = _compute_weights(scores, size, cutoff, weights, block_sums)
+        cutoff = _filter_cutoff(draw, scores, vocab_size, size, weights, bin_weights)
+        total, uncut_total, entropy = _compute_weights(scores, size, cutoff, weights, bin_weights)
         if draw[_ALLOWED]:
             _, uncut_total, entropy = uncut
 
         token = int(draw[_FORCED])
         if token < 0 and temperature > 0:
-            token = _token_at(draw[_UNIFORM] * total, weights, block_sums, size)
+            token = _draw_token(draw[_NOISE_KEY], weights, bin_weights, vocab_size)
         elif token < 0:
             token = 0
             while logits[token] < peak:

@@ -21,6 +21,7 @@ from rollout.kernels.cuda.delta_net import TritonDeltaNet
 from rollout.kernels.cuda.flashinfer_attention import FlashInferAttention
 from rollout.kernels.cuda.matmul_tilings import Tiling, dense_tiling, expert_tiling
 from rollout.kernels.delta_net import DeltaNetSpec, DeltaNetWeights
+from rollout.kernels.gumbel import NUM_BINS
 from rollout.kernels.lora import LowRank
 from rollout.kernels.ops import SplitProgram
 from rollout.kernels.reference import PlainLayout
@@ -513,10 +514,10 @@ class TritonOps(PlainLayout):
         entropies: Tensor,
     ) -> None:
         vocab_size = logits.shape[1]
-        block = min(_SAMPLING_BLOCK, next_power_of_2(vocab_size))
-        num_blocks = next_power_of_2(cdiv(vocab_size, block))
+        bin_size = next_power_of_2(cdiv(vocab_size, NUM_BINS))
+        block = min(_SAMPLING_BLOCK, NUM_BINS * bin_size)
         operands = (num_rows.on_device, logits, logits.stride(0), draws, *tables, tokens, logprobs, entropies)
-        sampling.sample[(int(num_rows),)](*operands, vocab_size, block, num_blocks, num_warps=16)
+        sampling.sample[(int(num_rows),)](*operands, vocab_size, block, bin_size, num_warps=16)
 
     def pack_masks(self, logprobs: Tensor, rows: Tensor, out: Tensor) -> None:
         vocab_size = logprobs.shape[1]

@@ -11,13 +11,18 @@ that reaches that score is exact. With 4,096 lanes that is usually so for the be
 import triton
 import triton.language as tl
 
+from rollout.kernels import gumbel
 from rollout.kernels.packed_masks import HEAD_WORDS, LISTED_IDS
 from rollout.kernels.specs import MAX_BIASES, MAX_SEEN, Draw
 
 _COLUMNS = tl.constexpr(len(Draw))
 _INDICES = [tl.constexpr(int(column)) for column in Draw]
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _PENALTY, _KEEP_LOGPROBS, _UNFILTERED, _SLOT = _INDICES[:8]
-_PRESENCE_PENALTY, _FREQUENCY_PENALTY, _NUM_BIASES, _UNIFORM, _FORCED, _ALLOWED = _INDICES[8:]
+_PRESENCE_PENALTY, _FREQUENCY_PENALTY, _NUM_BIASES, _NOISE_KEY, _FORCED, _ALLOWED = _INDICES[8:]
+_NUM_BINS = tl.constexpr(gumbel.NUM_BINS)
+_GAMMA = tl.constexpr(int(gumbel.GAMMA))
+_FIRST_MULTIPLIER = tl.constexpr(int(gumbel.FIRST_MULTIPLIER))
+_SECOND_MULTIPLIER = tl.constexpr(int(gumbel.SECOND_MULTIPLIER))
 _MAX_BIASES = tl.constexpr(MAX_BIASES)
 _MAX_SEEN = tl.constexpr(MAX_SEEN)
 _HEAD_WORDS = tl.constexpr(HEAD_WORDS)
@@ -36,24 +41,22 @@ def _scores(
 
 
 @triton.jit
-def _block_sums(
+def _lane_weights(
     logits: tl.tensor,
     peak: tl.tensor,
     scale: tl.tensor,
     cutoff: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    NUM_BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the weight that reaches `cutoff` in each block, as [NUM_BLOCKS] float64, and the uncut entropy."""
-    sums = tl.zeros((NUM_BLOCKS,), tl.float64)
+    """Returns the weight that reaches `cutoff` in each lane, as [BLOCK], and the uncut entropy."""
+    sums = tl.zeros((BLOCK,), tl.float32)
     uncut_sums = tl.zeros((BLOCK,), tl.float32)
     weighted_scores = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB_SIZE, BLOCK):
         scores = _scores(logits, start + tl.arange(0, BLOCK), peak, scale, VOCAB_SIZE)
         uncut = tl.exp(scores)
-        weight = tl.sum(tl.where(scores >= cutoff, uncut, 0.0))
-        sums = tl.where(tl.arange(0, NUM_BLOCKS) == start // BLOCK, weight.to(tl.float64), sums)
+        sums += tl.where(scores >= cutoff, uncut, 0.0)
         uncut_sums += uncut
         weighted_scores += uncut * tl.maximum(scores, _FLOOR)
     uncut_total = tl.sum(uncut_sums)
@@ -193,11 +196,15 @@ def _top_k_top_p_cutoff(
 
 
 @triton.jit
-def _index_at(weights: tl.tensor, point: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Returns the entry of `weights` [SIZE] whose stretch of their running sum holds `point`, never one of weight 0."""
-    index = tl.arange(0, SIZE)
-    last = tl.max(tl.where(weights > 0, index, 0))
-    return tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > point), index, last))
+def _gumbel_max(weights: tl.tensor, key: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """Returns the one of `indices` whose weight wins. The noise is that of `gumbel.uniform`."""
+    state = key + indices.to(tl.uint64) * _GAMMA
+    state = (state ^ state >> 30) * _FIRST_MULTIPLIER
+    state = (state ^ state >> 27) * _SECOND_MULTIPLIER
+    bits = state ^ state >> 31
+    uniforms = ((bits >> 12).to(tl.float64) + 0.5) * 2.0**-52
+    values = weights.to(tl.float64) / -tl.log(uniforms)
+    return tl.max(tl.where(values == tl.max(values), indices, 0))
 
 
 @triton.jit
@@ -276,11 +283,11 @@ def sample(
     entropies: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    NUM_BLOCKS: tl.constexpr,
+    BIN_SIZE: tl.constexpr,
 ) -> None:
     """Does what `Ops.sample` says. The four arguments after `draws` are its `SamplerTables`.
 
-    The grid is (rows,). NUM_BLOCKS is a power of two.
+    The grid is (rows,). BLOCK is a multiple of the number of bins, and BIN_SIZE is a power of two.
     """
     row = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)
@@ -319,8 +326,8 @@ def sample(
     allowed_row = tl.load(draw + _ALLOWED).to(tl.int64) - 1
     uncut_log_total = tl.zeros((), tl.float32)
     if is_unfiltered | (allowed_row >= 0):
-        uncut_sums, uncut_entropy = _block_sums(logits, peak, scale, floor, VOCAB_SIZE, BLOCK, NUM_BLOCKS)
-        uncut_log_total = tl.log(tl.sum(uncut_sums)).to(tl.float32)
+        uncut_sums, uncut_entropy = _lane_weights(logits, peak, scale, floor, VOCAB_SIZE, BLOCK)
+        uncut_log_total = tl.log(tl.sum(uncut_sums.to(tl.float64))).to(tl.float32)
         tl.store(entropies + row, uncut_entropy, mask=allowed_row >= 0)
     if allowed_row >= 0:
         _ban_tokens(logits, allowed + allowed_row * ((VOCAB_SIZE + 31) // 32), VOCAB_SIZE, BLOCK)
@@ -338,18 +345,16 @@ def sample(
             cutoff = _top_k_top_p_cutoff(logits, peak, scale, top_k, top_p, VOCAB_SIZE, BLOCK)
         if min_p > 0:
             cutoff = tl.maximum(cutoff, tl.log(min_p).to(tl.float32))
-    sums, entropy = _block_sums(logits, peak, scale, cutoff, VOCAB_SIZE, BLOCK, NUM_BLOCKS)
+    sums, entropy = _lane_weights(logits, peak, scale, cutoff, VOCAB_SIZE, BLOCK)
     tl.store(entropies + row, entropy, mask=allowed_row < 0)
-    total = tl.sum(sums)
+    total = tl.sum(sums.to(tl.float64))
 
-    # The draw finds a block, and then a token in it. A greedy or a forced token takes its place.
-    point = tl.load(draw + _UNIFORM) * total
-    block = _index_at(sums, point, NUM_BLOCKS)
-    point -= tl.sum(tl.where(tl.arange(0, NUM_BLOCKS) < block, sums, 0.0))
-    block_start = block * BLOCK
-    scores = _scores(logits, block_start + lanes, peak, scale, VOCAB_SIZE)
-    weights = tl.where(scores >= cutoff, tl.exp(scores), 0.0).to(tl.float64)
-    token = block_start + _index_at(weights, point, BLOCK)
+    # The draw finds a bin, and then a token in it. A greedy or a forced token takes its place.
+    key = tl.load(draw + _NOISE_KEY).to(tl.uint64)
+    bin_weights = tl.sum(tl.reshape(sums, (BLOCK // _NUM_BINS, _NUM_BINS)), 0)
+    members = _gumbel_max(bin_weights, key, tl.arange(0, _NUM_BINS)) + tl.arange(0, BIN_SIZE) * _NUM_BINS
+    scores = _scores(logits, members, peak, scale, VOCAB_SIZE)
+    token = _gumbel_max(tl.where(scores >= cutoff, tl.exp(scores), 0.0), key, members + _NUM_BINS) - _NUM_BINS
     token = tl.where(temperature > 0, token, greedy_token)
     forced = tl.load(draw + _FORCED).to(tl.int32)
     token = tl.where(forced >= 0, forced, token)
