@@ -230,5 +230,6 @@ class Status(ModelInfo, kw_only=True):
     preemptions: int
     drafted_tokens: int  # draft tokens that were verified; the rejected ones are not in `computed_tokens`
     accepted_tokens: int  # draft tokens that were accepted, and so saved their sample a step
+    self_drafted_tokens: int  # those of `drafted_tokens` that the model drafted for itself
     policies: dict[str, PolicyStatus] = {}  # the named ones
     replicas: list[ReplicaStatus] = []  # if there are several; counts are then sums over them

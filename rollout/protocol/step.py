@@ -50,6 +50,9 @@ class StepPlan(msgspec.Struct, tag=True):
     # And for a model with recurrent state:
     state_sources: np.ndarray = _NO_VALUES  # the same for all rows of a run; `NO_STATE` if it starts at position 0
     state_targets: np.ndarray = _NO_VALUES
+    # And in a draft step, [rows, 2]: the index of the first page that a row does not attend to, and how many it skips.
+    # Such a step has one row for each sequence, and its outputs are only tokens.
+    skipped_pages: np.ndarray = _NO_VALUES.reshape(0, 2)
 
     # One entry for each output:
     output_sources: np.ndarray = _NO_VALUES  # its row
@@ -61,6 +64,10 @@ class StepPlan(msgspec.Struct, tag=True):
     state_copies: list[tuple[int, int]] = []  # only in a step without rows, to empty the states that a sync borrows
 
     awaits_masks: bool = False  # its tokens are drawn only once its `TokenMasks` have come
+
+    @property
+    def is_draft(self) -> bool:
+        return len(self.skipped_pages) > 0
 
 
 class TokenMasks(msgspec.Struct, tag=True):

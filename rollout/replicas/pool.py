@@ -35,6 +35,7 @@ _SUMMED = (
     "preemptions",
     "drafted_tokens",
     "accepted_tokens",
+    "self_drafted_tokens",
 )
 _TRUE_OF_ANY = ("paused", "asleep", "halted_for_sync", "syncing")
 

@@ -35,6 +35,16 @@ class PrefillPlanner:
         candidates = [self._waiting.head(), self._next_beside_scoring(scores) if scores else None]
         return [sequence for sequence in candidates if sequence]
 
+    def has_work(self, step: StepBuilder) -> bool:
+        """Returns whether `schedule` may have something to do. If not, it notes in `step` whether memory is why."""
+        if self._running.prefilling:
+            return True
+        head = self._waiting.head()
+        if head is None or not self._running.has_free_slot:
+            return False
+        step.lacks_memory = self._cache.is_still_blocked(head, self._headroom)
+        return not step.lacks_memory
+
     def schedule(self, step: StepBuilder, may_admit: bool) -> None:
         """Goes on with unfinished prefills, and then admits sequences from the queue.
 
@@ -90,12 +100,16 @@ class PrefillPlanner:
         self._cache.publish_chunk(sequence, start, stop)
         self._running.advance_prefill(sequence, stop)
 
+    @property
+    def _headroom(self) -> int:
+        """The pages that an admission leaves free, or the new sequence would soon be preempted."""
+        return min(len(self._running) * self._limits.num_groups, self._limits.pages // 16)
+
     def _admit(self, step: StepBuilder, sequence: Sequence) -> bool:
         """Starts a waiting sequence if there is room. Returns whether another may follow it in this step."""
         if not self._running.has_free_slot:
             return False
-        limits = self._limits
-        headroom = min(len(self._running) * limits.num_groups, limits.pages // 16)  # or it would soon be preempted
+        headroom = self._headroom
         if self._cache.is_still_blocked(sequence, headroom):
             step.lacks_memory = True
             return False
@@ -109,7 +123,7 @@ class PrefillPlanner:
             return False
 
         del self._waiting.by_id[sequence.id]
-        sequence.start(page_table, limits.restart_length)
+        sequence.start(page_table, self._limits.restart_length)
         self._running.add(sequence, match.num_tokens)
         self._constraints.add(sequence)
         step.add_new_sequence(sequence)

@@ -17,6 +17,7 @@ from rollout.protocol.worker import Outputs, Request, TokenTotals
 from rollout.scheduler.cache_coordinator import CacheCoordinator
 from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.constraint_manager import ConstraintManager
+from rollout.scheduler.draft_planner import DraftPlanner
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.policy_table import PolicyTable
 from rollout.scheduler.prefill_planner import PrefillPlanner
@@ -40,6 +41,7 @@ class Counters:
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    self_drafted_tokens: int = 0
 
 
 class Scheduler:
@@ -53,12 +55,14 @@ class Scheduler:
         self.limits = limits
         self.counters = Counters()
         self.constraints = ConstraintManager(vocab_size)
-        self._drafter = drafter if limits.saves_within_runs or not limits.states else None
         self._length_predictor = LengthPredictor()
         self._cache = CacheCoordinator(limits)
         self._running = RunningBatch(limits.max_running)
         self._waiting = WaitingQueue()
         self._prefills = PrefillPlanner(limits, self._cache, self._running, self._waiting, self.constraints)
+        self._drafts: DraftPlanner | None = None
+        if drafter and (limits.saves_within_runs or not limits.states):
+            self._drafts = DraftPlanner(limits, self._cache, self._running, self.constraints, drafter)
         self._policies = PolicyTable()
         self._pending: deque[StepBuilder] = deque()  # planned and not yet accepted, oldest first
         self._out_of_pages = False  # the last plan left a sequence in the queue for want of pages or states
@@ -185,6 +189,7 @@ class Scheduler:
         two versions of the weights.
         """
         assert not self._pending
+        self._end_draft_round()
         for sequence in reversed(self._running_of(policy)):
             sequence.note_version(self._weight_version)
             if sequence.is_scoring or not keeps_kv:
@@ -218,6 +223,7 @@ class Scheduler:
     def drop_kv(self) -> None:
         """Drops all KV and states. Running sequences go back to the head of the queue, to compute theirs again."""
         assert not self._pending
+        self._end_draft_round()
         for sequence in reversed(list(self._running.by_id.values())):
             self._requeue(sequence)
         self.reset_prefix_cache()
@@ -229,6 +235,7 @@ class Scheduler:
         Returns a step without rows that moves what is in use elsewhere. The caller runs it, and does not `accept` it.
         """
         assert not self._pending
+        self._end_draft_round()
         while not self._cache.fits_in(usable):
             self._preempt_newest()
         moves, state_moves = self._cache.use_pages(usable)
@@ -250,6 +257,12 @@ class Scheduler:
             return None  # no sequence's length is known until that step has ended
         if previous and previous.has_void_outputs:
             return None  # a sequence that came back into the batch would be given its void output
+        if self._drafts and self._drafts.round:
+            step = StepBuilder(self.limits.max_running)
+            if self._drafts.add_draft_step(step, previous):
+                return self._finish(step)
+            if previous:
+                return None  # the verification takes the draft tokens from the host
         self._out_of_pages = False
         if not self._policies.has_several_groups:
             return self._plan_for(None, previous)
@@ -275,23 +288,45 @@ class Scheduler:
         if self._out_of_pages:  # some were preempted
             rows = self._running.decode_rows(is_wanted, idle_slots)
         step.add_decode_rows(rows, previous)  # a step always has room for these
+
+        if not rows.sequences:
+            self._end_draft_round()
+        planner = self._drafts
+        is_verifying = planner and planner.round
+        has_prefill = not is_verifying and self._prefills.has_work(step)
+        drafts = planner.choose(step, rows) if planner and not has_prefill else []
+        if planner and planner.round:
+            planner.add_draft_step(step, previous)
+        else:
+            self._advance_decodes(rows)
+        if planner and drafts:
+            planner.add_drafts(step, rows, drafts)
+            self.counters.drafted_tokens += step.num_rows - step.num_decodes
+            if is_verifying:
+                self.counters.self_drafted_tokens += step.num_rows - step.num_decodes
+        if has_prefill:
+            self._prefills.schedule(step, may_admit=not self._out_of_pages)
+            self.counters.computed_tokens += step.num_rows - step.num_decodes
+        self._out_of_pages |= step.lacks_memory
+        return self._finish(step)
+
+    def _advance_decodes(self, rows: DecodeRows) -> None:
         self._running.advance_decodes(rows)
+        self.counters.computed_tokens += len(rows.sequences)
         if self._cache.states:
             self._cache.states.add_decode_rows(rows.slots)
-        if self._running.prefilling or self._waiting.head():
-            self._prefills.schedule(step, may_admit=not self._out_of_pages)
-            self._out_of_pages |= step.lacks_memory
-            self.counters.computed_tokens += step.num_rows - step.num_decodes
-        elif self._drafter and (drafts := self._drafter.propose(rows.sequences, step.plan.tokens)):
-            self._schedule_drafts(step, rows, drafts)
-        self.counters.computed_tokens += step.num_decodes
+
+    def _finish(self, step: StepBuilder) -> StepPlan | None:
+        """Completes a step that has all its rows, and makes it pending unless it is empty."""
         plan = step.finish(*self._cache.kv.take_page_copies())
         if self._cache.states:
             self._cache.states.finish(plan)
         if self._policies.has_named:
             plan.policies = self._running.policies[plan.slots]
         self._prefilled = step.prefilled
-        plan.awaits_masks = self.constraints.constrains_any(step.output_owners)
+        plan.awaits_masks = not plan.is_draft and self.constraints.constrains_any(step.output_owners)
+        if self._drafts and step.num_decodes and not step.prefilled:
+            step.size = self._drafts.measure(step)
 
         if not step.num_rows and not len(plan.new_pages):
             return None
@@ -351,31 +386,16 @@ class Scheduler:
                 self._cache.kv.append_page(sequence.page_table)
                 step.add_last_page(sequence)
 
-    def _schedule_drafts(self, step: StepBuilder, rows: DecodeRows, drafts: list[list[int]]) -> None:
-        """Adds the draft tokens that there is memory for. They count as computed only once they are accepted."""
-        if self.constraints:
-            takes_drafts = map(self.constraints.takes_drafts, rows.sequences)
-            drafts = [draft if takes else [] for draft, takes in zip(drafts, takes_drafts, strict=True)]
-        if self._cache.states:
-            self._cache.states.trim_drafts(drafts)
-        for sequence, position, draft in zip(rows.sequences, rows.positions.tolist(), drafts, strict=True):
-            table = sequence.page_table
-            start = position + 1
-            # Drafts leave a free page for each running sequence, so that they cause no preemption.
-            while start + len(draft) > table.capacity and self._cache.kv.can_append_page(len(self._running)):
-                self._cache.kv.append_page(table)
-                step.add_last_page(sequence)
-            del draft[table.capacity - start :]
-            self.counters.drafted_tokens += len(draft)
-        step.add_draft_rows(drafts)
-        if self._cache.states:
-            self._cache.states.add_draft_rows(rows.slots, drafts)
-
     # Taking a step's output.
 
     def accept(self, output: StepOutput, version: int, seconds: float) -> tuple[StepPlan, Outputs]:
         """Takes the output of the oldest pending step. Returns that step's plan, and what there is to report."""
         step = self._pending.popleft()
+        if self._drafts and step.size:
+            self._drafts.drafter.cost.note(step.size, seconds)
+        if step.draft_round:
+            step.draft_round.add_tokens(step.output_owners, output.tokens)
+            return step.plan, Outputs([])
         if version != self._weight_version:
             for sequence in self._running.by_id.values():
                 sequence.note_version(self._weight_version)
@@ -393,11 +413,8 @@ class Scheduler:
         self.counters.generated_tokens += processor.num_generated_tokens
         self.counters.accepted_tokens += len(processor.draft_owners)
         self.counters.computed_tokens += len(processor.draft_owners)
-        if self._drafter:
-            self._drafter.note_tokens(step.output_owners, list(processor.stopped))
-            is_decode_step = processor.num_generated_tokens > 0 and step.num_rows == len(step.output_owners)
-            if is_decode_step:
-                self._drafter.cost.note(step.num_rows, seconds)
+        if self._drafts:
+            self._drafts.note_output(step, processor)
         return step.plan, processor.report
 
     def _report_totals(self, processor: OutputProcessor) -> None:
@@ -441,6 +458,10 @@ class Scheduler:
         self._cache.free(sequence, self._running.num_computed_tokens(sequence))
         self._running.remove(sequence)
         sequence.note_version(self._weight_version)
+
+    def _end_draft_round(self) -> None:
+        if self._drafts:
+            self._drafts.end_round()
 
     def _running_of(self, policy: str | None) -> list[Sequence]:
         return [sequence for sequence in self._running.by_id.values() if sequence.params.policy == policy]

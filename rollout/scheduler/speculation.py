@@ -1,4 +1,4 @@
-"""Speculative decoding: draft tokens, which a step with rows to spare verifies for little extra time.
+"""Speculative decoding: draft tokens, which a step verifies for less time than steps of their own would take.
 
 Each verified position draws its token exactly as it would have in a step of its own. An accepted draft token only
 means that its row had the right input, so speculation cannot change a token or a logprob.
@@ -9,15 +9,19 @@ import math
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from rollout.scheduler.self_drafts import AcceptanceRate
 from rollout.scheduler.sequence import Sequence
-from rollout.scheduler.step_cost import StepCost
+from rollout.scheduler.step_cost import StepCost, StepSize
 
 _MAX_DRAFT_TOKENS = 15  # for one sequence in a step
-_MAX_SEQUENCES = 64  # a larger batch keeps any device busy
+_MAX_SELF_DRAFT_TOKENS = 8
+_TRIAL_DEPTH = 2
+_MIN_SELF_DRAFT_POSITION = 768  # before it, a draft step would see half of the KV or more
+_LOOKUPS_A_STEP = 64  # on average, while they find nothing that pays; each costs the host a few microseconds
 _MIN_CHANCE = 0.08
 _MIN_SPEEDUP = 1.06  # above 1, since the next step cannot be planned while one with draft tokens runs
 _LEARNING_PERIOD = 128  # the steps in which each running sequence has one turn to teach its new tokens
@@ -54,31 +58,103 @@ def _exploration_schedule() -> Iterator[float]:
         yield fraction
 
 
-class Drafter:
-    """Chooses the draft tokens that are worth their rows. It owns the proposer and the cost model.
+def _trial_schedule() -> Iterator[bool]:
+    """Yields whether to try a round that the cost model advises against. Only that shows it what KV really costs."""
+    for trial in itertools.count():
+        yield from [False] * (8 << min(trial, 6))
+        yield True
 
-    The scheduler calls it, in the engine core's thread.
+
+class SelfDraftOption(NamedTuple):
+    """What a round of self-drafts would take."""
+
+    draft_step: StepSize
+    max_depth: int  # the most draft tokens a sequence that there is room for
+
+
+class Proposal(NamedTuple):
+    """Either each sequence's draft tokens, or how many tokens each should draft for itself, or neither."""
+
+    drafts: list[list[int]]
+    self_draft_depth: int = 0
+
+
+class Drafter:
+    """Chooses among the proposer's draft tokens, self-drafts and none, for the most tokens a second.
+
+    It owns the proposer and the cost model. The scheduler calls it, in the engine core's thread.
     """
 
-    def __init__(self, proposer: Proposer, max_rows: int) -> None:
-        self.cost = StepCost(max_rows)
+    def __init__(self, proposer: Proposer, max_rows: int, kv_token_cost: float = 0, self_drafts: bool = False) -> None:
+        """`kv_token_cost` is as `StepCost` takes it. `self_drafts` says whether the model can run draft steps."""
+        self.cost = StepCost(max_rows, kv_token_cost)
+        self.acceptance = AcceptanceRate()
         self._proposer = proposer
         self._max_rows = max_rows
+        self._self_drafts = self_drafts
         self._fractions = _exploration_schedule()
+        self._trials = _trial_schedule()
+        self._kv_token_cost = kv_token_cost
+        self._steps_until_lookup = 0
         self._learned_prompts: OrderedDict[int, None] = OrderedDict()  # their hashes, least recently used first
         self._turns = itertools.cycle(range(_LEARNING_PERIOD))
+
+    def may_self_draft(self, positions: np.ndarray) -> bool:
+        """Returns whether self-drafting is worth pricing for rows at these positions."""
+        return self._self_drafts and positions.max() >= _MIN_SELF_DRAFT_POSITION
 
     def note_tokens(self, sequences: list[Sequence], finished: list[Sequence]) -> None:
         """Teaches the proposer the new tokens of finished sequences, and of a few of a step's sequences in turn."""
         self._learn_outputs(finished + sequences[next(self._turns) :: _LEARNING_PERIOD])
 
-    def propose(self, sequences: list[Sequence], row_tokens: np.ndarray) -> list[list[int]]:
-        """Returns each sequence's draft tokens, chosen for the most tokens a second, or [] if none would pay.
+    def propose(
+        self,
+        sequences: list[Sequence],
+        row_tokens: np.ndarray,
+        size: StepSize,
+        contexts: np.ndarray,
+        option: SelfDraftOption | None,
+    ) -> Proposal:
+        """Returns what to draft in a step that has this `size` without drafts.
 
-        `row_tokens` has the token of each one's own row, which is negative if it is still being drawn.
+        `row_tokens` has the token of each sequence's own row, which is negative if it is still being drawn. `contexts`
+        has the number of tokens that the row attends to.
         """
-        if not 0 < len(sequences) <= min(_MAX_SEQUENCES, self._max_rows - 1):
-            return []
+        depth, self_draft_speedup = self._best_depth(size, option) if option else (0, 0.0)
+        self._steps_until_lookup -= 1
+        if self._steps_until_lookup < 0 and size.rows < self._max_rows:
+            tokens, chances = self._look_up(sequences, row_tokens)
+            owners, speedup = self._best_candidates(chances, size, contexts)
+            if speedup >= max(_MIN_SPEEDUP, self_draft_speedup):
+                self.acceptance.note_idle_step()
+                counts = np.bincount(owners[: self._explored(len(owners))], minlength=size.rows).tolist()
+                return Proposal([own[:count] for own, count in zip(tokens, counts, strict=True)])
+            self._steps_until_lookup = size.rows // _LOOKUPS_A_STEP
+        if self_draft_speedup >= _MIN_SPEEDUP:
+            return Proposal([], self._explored(depth))
+        if option and self._is_mostly_kv(size, option) and next(self._trials):
+            return Proposal([], min(_TRIAL_DEPTH, option.max_depth))
+        self.acceptance.note_idle_step()
+        return Proposal([])
+
+    def _is_mostly_kv(self, size: StepSize, option: SelfDraftOption) -> bool:
+        """Returns whether a draft step would skip more bytes than the weights have."""
+        return (size.kv_tokens - option.draft_step.kv_tokens) * self._kv_token_cost > 1
+
+    def _explored(self, count: int) -> int:
+        return int(count * next(self._fractions))
+
+    def _best_depth(self, size: StepSize, option: SelfDraftOption) -> tuple[int, float]:
+        """Returns the number of draft steps that gives the most tokens a second, and its speed-up over plain steps."""
+        depths = np.arange(1, min(option.max_depth, _MAX_SELF_DRAFT_TOKENS) + 1)
+        expected_tokens = 1 + (self.acceptance.value**depths).cumsum()
+        verification = self.cost.time(size.rows * (1 + depths), size.kv_tokens, size.attended_tokens * (1 + depths))
+        round_times = depths * self.cost.time(*option.draft_step) + verification
+        speedups = expected_tokens * self.cost.time(*size) / round_times
+        return int(speedups.argmax()) + 1, speedups.max()
+
+    def _look_up(self, sequences: list[Sequence], row_tokens: np.ndarray) -> tuple[list[list[int]], np.ndarray]:
+        """Returns each sequence's draft tokens from the proposer, and the chances of those that it may verify."""
         self._learn_prompts(sequences)
         self._learn_outputs(sequences)
         contexts = [(s.prompt_hash, s.tokens[-self._proposer.context :]) for s in sequences]
@@ -93,28 +169,22 @@ class Drafter:
                 chances[index, room:] = 0
             if start:
                 chances[index, 0] = 0
+        return [own[start:] for own, start in zip(tokens.tolist(), starts, strict=True)], chances
 
-        counts = self._choose_counts(chances)
-        if counts is None:
-            return []
-        return [own[start : start + count] for own, start, count in zip(tokens.tolist(), starts, counts, strict=True)]
-
-    def _choose_counts(self, chances: np.ndarray) -> list[int] | None:
-        """Returns how many draft tokens each sequence gets, or None if none pays. `chances` is [sequences, depth]."""
-        num_sequences = len(chances)
+    def _best_candidates(self, chances: np.ndarray, size: StepSize, contexts: np.ndarray) -> tuple[np.ndarray, float]:
+        """Returns the sequence of each draft token that is worth its row, likeliest first, and their speed-up."""
         owners, depths = chances.nonzero()
         if not len(owners):
-            return None
+            return owners, 0.0
         candidates = chances[owners, depths]
-        likeliest = np.argsort(-candidates, kind="stable")[: self._max_rows - num_sequences]
-        # Entry i of these is for a step with the i + 1 likeliest draft tokens, relative to a step with none.
-        expected_tokens = 1 + candidates[likeliest].cumsum() / num_sequences
-        speedups = expected_tokens / self.cost.growth(num_sequences, len(likeliest))
-        if speedups.max() < _MIN_SPEEDUP:
-            return None
-        num_taken = int((speedups.argmax() + 1) * next(self._fractions))
-        counts: list[int] = np.bincount(owners[likeliest[:num_taken]], minlength=num_sequences).tolist()
-        return counts
+        likeliest = np.argsort(-candidates, kind="stable")[: self._max_rows - size.rows]
+        owners = owners[likeliest]
+        # Entry i of these is for a step with the i + 1 likeliest draft tokens.
+        expected_tokens = 1 + candidates[likeliest].cumsum() / size.rows
+        rows = size.rows + np.arange(1, len(owners) + 1)
+        times = self.cost.time(rows, size.kv_tokens, size.attended_tokens + contexts[owners].cumsum())
+        speedups = expected_tokens * self.cost.time(*size) / times
+        return owners[: speedups.argmax() + 1], speedups.max()
 
     def _learn_outputs(self, sequences: list[Sequence]) -> None:
         runs = []

@@ -72,6 +72,7 @@ class StateManager:
         self._sources = np.full(limits.max_running, NO_STATE, np.int32)  # as the planned steps leave the sequence
         self._saves: dict[int, _Saves] = {}
         self._draft_states: dict[int, deque[int]] = {}  # those after each of its draft tokens that is not accepted yet
+        self._scratch_states: dict[int, int] = {}  # the one that its draft steps advance
 
         # Of the step that is being planned:
         self._row_sources: list[np.ndarray] = []
@@ -84,6 +85,11 @@ class StateManager:
     def num_free_states(self) -> int:
         """The number of states that no sequence uses. Some may hold saved ones."""
         return self._pool.num_free_pages
+
+    @property
+    def num_states_for_drafts(self) -> int:
+        """The number of states that draft tokens may take, which leaves half of the free ones alone."""
+        return self.num_free_states // 2
 
     @property
     def num_running_states(self) -> int:
@@ -175,9 +181,22 @@ class StateManager:
         self._row_sources = [sources]
         self._row_targets = [targets]
 
+    def add_scratch_rows(self, slots: np.ndarray) -> None:
+        """Adds the rows of a draft step. They go on from their sequences' states, and leave those as they are."""
+        sources = [self._scratch_states.get(slot, self._sources[slot]) for slot in slots.tolist()]
+        self._scratch_states |= {
+            slot: self._pool.allocate() for slot in slots.tolist() if slot not in self._scratch_states
+        }
+        self._row_sources = [np.array(sources, np.int32)]
+        self._row_targets = [np.array([self._scratch_states[slot] for slot in slots.tolist()], np.int32)]
+
+    def drop_scratch_states(self) -> None:
+        self._pool.release(self._scratch_states.values())
+        self._scratch_states.clear()
+
     def trim_drafts(self, drafts: list[list[int]]) -> None:
-        """Shortens the longest drafts until each token can have a state, and half of the free ones are left alone."""
-        for _ in range(sum(map(len, drafts)) - self.num_free_states // 2):
+        """Shortens the longest drafts until each token can have a state."""
+        for _ in range(sum(map(len, drafts)) - self.num_states_for_drafts):
             max(drafts, key=len).pop()
 
     def add_draft_rows(self, slots: np.ndarray, drafts: list[list[int]]) -> None:
@@ -281,6 +300,8 @@ class StateManager:
                 self._save(sequence, int(self._own[slot]), prefix_id, num_computed_tokens)
         self._release(slot)
         del self._saves[slot]
+        if slot in self._scratch_states:
+            self._pool.release([self._scratch_states.pop(slot)])
 
     def use_states(self, usable: range) -> dict[int, int]:
         """Keeps to these states from now on, which must be at least `num_running_states`. Returns the moves."""

@@ -1,13 +1,20 @@
 """Writes the scheduler's decisions into a `StepPlan`."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
 from rollout.protocol.outputs import SampleDelta
 from rollout.protocol.step import DRAW, NewSequence, StepPlan
 from rollout.scheduler.running_batch import DecodeRows
+from rollout.scheduler.self_drafts import DraftRound
 from rollout.scheduler.sequence import Sequence
+from rollout.scheduler.step_cost import StepSize
+
+
+def _last_token(sequence: Sequence) -> int:
+    return sequence.tokens[-1]
 
 
 class StepBuilder:
@@ -24,6 +31,9 @@ class StepBuilder:
         self.num_rows = 0
         self.num_decodes = 0
         self.verifies_drafts = False
+        self.verifies_self_drafts = False
+        self.draft_round: DraftRound | None = None  # if it is a draft step, whose outputs are only guesses
+        self.size: StepSize | None = None  # if the cost model learns from it
         self.wanted_policies: np.ndarray | None = None  # by number: whether one may have rows. By default all may
         self.lacks_memory = False  # a sequence has stayed in the queue for want of pages or states
         self.has_void_outputs = False  # some had no mask, and their sequences have left the batch
@@ -79,21 +89,24 @@ class StepBuilder:
             table += self._max_running
             self._appended_pages.append((table, index, window.pages[-1]))
 
-    def add_decode_rows(self, rows: DecodeRows, previous: "StepBuilder | None") -> None:
-        """Adds a row and an output for each sequence. `previous` is the step before, if it is still pending."""
+    def add_decode_rows(
+        self, rows: DecodeRows, previous: "StepBuilder | None", last_token: Callable[[Sequence], int] = _last_token
+    ) -> None:
+        """Makes the step a row and an output for each sequence. `previous` is the step before, if it is pending."""
         count = len(rows.sequences)
         tokens = previous.placeholders[rows.slots] if previous else np.zeros(count, np.int32)
         if np.count_nonzero(tokens) < count:
             known_rows = (tokens == 0).nonzero()[0]
-            tokens[known_rows] = [rows.sequences[row].tokens[-1] for row in known_rows.tolist()]
+            tokens[known_rows] = [last_token(rows.sequences[row]) for row in known_rows.tolist()]
 
         plan = self.plan
         plan.tokens = tokens
         plan.positions = rows.positions
         plan.slots = rows.slots.astype(np.int32)
         plan.output_sources = np.arange(count, dtype=np.int32)
+        self.placeholders[:] = 0
         self.placeholders[rows.slots] = ~plan.output_sources  # -1 - i
-        self.output_owners += rows.sequences
+        self.output_owners = rows.sequences[:]
         self.num_rows = count
         self.num_decodes = count
 

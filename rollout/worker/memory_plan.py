@@ -57,6 +57,7 @@ class MemoryPlan:
     limits: SchedulerConfig
     staging: bool  # at the size that the cache starts with
     bucket_bytes: int
+    kv_token_cost: float  # the bytes of a token in one cache group, over those of the weights
     growth: CacheGrowth | None = None  # if the cache may grow
 
 
@@ -301,7 +302,7 @@ def _for_gpu(
         growth = CacheGrowth(max(1, page_bytes), pages, headroom, alone_below)
     if not limits.can_lend(pages):
         limits = replace(limits, staging_pages=0, staging_states=0)
-    return MemoryPlan(limits, is_staged_apart or limits.can_lend(least_pages), plan.bucket_bytes, growth)
+    return replace(plan, limits=limits, staging=is_staged_apart or limits.can_lend(least_pages), growth=growth)
 
 
 def plan_memory(
@@ -326,5 +327,7 @@ def plan_memory(
     staging = second_copy_fits if options.staging == "auto" else options.staging
     copies = 2 if staging else 1
     costs, num_pages, num_states = _first_size(options, ops, needs, allowed, copies * needs.weights)
-    plan = MemoryPlan(costs.sized(num_pages, num_states), staging, needs.bucket)
+    plan = MemoryPlan(
+        costs.sized(num_pages, num_states), staging, needs.bucket, costs.page / PAGE_TOKENS / needs.weights
+    )
     return _for_gpu(plan, options, ops, needs, costs, allowed) if ops.is_cuda else plan

@@ -26,7 +26,7 @@ from rollout.worker.lora_tables import LoraTables
 from rollout.worker.memory_plan import working_blocks
 from rollout.worker.routing_replay import RoutingReplay
 from rollout.worker.sampler import PendingOutput, Sampler
-from rollout.worker.step_inputs import PageTables
+from rollout.worker.step_inputs import PageTables, skipped_tokens
 
 
 class _PendingStep(NamedTuple):
@@ -201,7 +201,7 @@ class ModelRunner:
     def _load_inputs(self, step: StepPlan, results: PendingOutput) -> None:
         """Writes a step into the fixed buffers that its program reads."""
         batch = self._batch
-        self._page_tables.update(step.new_pages)
+        self._page_tables.update(step)
         self._kv_cache.copy_pages(step.early_page_copies)
         self._rope.add_sequences(step.new_sequences)
         if not step.awaits_masks:
@@ -209,7 +209,7 @@ class ModelRunner:
         if len(step.tokens):
             host_batch = self._page_tables.host_batch(step)
             batch.load(host_batch)
-            self._rope.load()
+            self._rope.load(step.slots, skipped_tokens(step) if step.is_draft else None)
             batch.output_rows.set(len(step.output_sources))
             upload(batch.tokens, step.tokens)
             if len(step.policies):
@@ -231,7 +231,7 @@ class ModelRunner:
     def _copy_outputs(self, step: StepPlan, results: PendingOutput) -> None:
         """Copies a step's results out before the next overwrites them, and then copies the pages that it has filled."""
         self._sampler.copy_out(results)
-        if self._routing_replay:
+        if self._routing_replay and not step.is_draft:
             results.read_routes = self._routing_replay.copy_out(step, self._page_tables.on_host[0])
         self._kv_cache.copy_pages(step.page_copies)
         self._kv_cache.copy_states(step.state_copies)

@@ -143,6 +143,9 @@ class Sampler:
         draws = self._settings.take(slots, axis=0)
         draws[:, Draw.NOISE_KEY] = noise_keys(self._seeds.take(slots), positions)
         draws[:, Draw.FORCED] = step.forced
+        if step.is_draft:
+            draws[:, Draw.KEEP_LOGPROBS] = KeepLogprobs.NONE
+            return PendingOutput(draws, np.zeros(len(slots), np.int64), np.zeros(len(slots), bool))
         return PendingOutput(draws, self._top_counts.take(slots), self._wants_mask.take(slots))
 
     def load(self, new_sequences: list[NewSequence], results: PendingOutput, masks: TokenMasks | None = None) -> None:

@@ -87,7 +87,7 @@ def serve(settings: WorkerSettings, frontend_link: FrontendLink) -> None:
         if isinstance(runner.kv_memory, DevicePages) and plan.limits.staging_pages:
             store.stage_in(runner.kv_memory.lendable)
         runner.warm_up()
-        scheduler = _make_scheduler(options, plan, config.vocab_size) if settings.rank == 0 else None
+        scheduler = _make_scheduler(options, plan, config) if settings.rank == 0 else None
 
     worker = Worker(runner, MemoryManager(runner, store, tp_group, plan.growth, settings.local_ranks), heartbeat)
     receiver = WeightReceiver(settings, served, store, resources.device, plan.bucket_bytes, frontend_link)
@@ -198,9 +198,13 @@ def _allocate_weights(options: EngineOptions, model: Model, ops: Ops, plan: Memo
     return store
 
 
-def _make_scheduler(options: EngineOptions, plan: MemoryPlan, vocab_size: int) -> Scheduler:
-    drafter = Drafter(NgramTable(), plan.limits.max_running) if options.speculation else None
-    return Scheduler(plan.limits, drafter, vocab_size)
+def _make_scheduler(options: EngineOptions, plan: MemoryPlan, config: ModelConfig) -> Scheduler:
+    limits = plan.limits
+    drafter = None
+    if options.speculation:
+        self_drafts = config.is_native and not limits.index_pages  # a model of windows has no long KV to skip
+        drafter = Drafter(NgramTable(), limits.max_running, plan.kv_token_cost, self_drafts)
+    return Scheduler(limits, drafter, config.vocab_size)
 
 
 def _model_info(

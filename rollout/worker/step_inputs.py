@@ -4,8 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollout.kernels.batch import Batch, HostBatch, Run, to_device
+from rollout.kernels.batch import PAGE_TOKENS, Batch, HostBatch, Run, to_device
 from rollout.protocol.step import StepPlan
+
+
+def skipped_tokens(step: StepPlan) -> np.ndarray:
+    """Returns by how much each row of a draft step is nearer to its sequence's start, as the kernels see it."""
+    return step.skipped_pages[:, 1] * PAGE_TOKENS
 
 
 def _run_table(step: StepPlan) -> np.ndarray:
@@ -29,11 +34,19 @@ class PageTables:
         self._on_device = batch.page_tables
         self._factors = np.array(page_factors, np.int32).repeat(self.on_host.shape[1])  # by table
         self._has_factors = max(page_factors) > 1
+        self._overwritten: tuple[np.ndarray, np.ndarray] | None = None  # by a draft step: its slots, and their entries
 
-    def update(self, new_pages: np.ndarray) -> None:
-        """Enters a step's new pages, on the device in stream order."""
-        if not len(new_pages):
-            return
+    def update(self, step: StepPlan) -> None:
+        """Makes the tables those of a step, on the device in stream order."""
+        if self._overwritten:
+            self._write_first_entries(*self._overwritten)
+            self._overwritten = None
+        if len(step.new_pages):
+            self._enter(step.new_pages)
+        if step.is_draft:
+            self._skip_pages(step)
+
+    def _enter(self, new_pages: np.ndarray) -> None:
         changes = new_pages.T.copy()  # [3, new pages]
         if self._has_factors:
             changes[2] *= self._factors[changes[0]]
@@ -41,14 +54,36 @@ class PageTables:
         tables, columns, pages = to_device(changes, self._on_device.device)
         self._on_device.flatten(0, 1)[tables, columns] = pages
 
+    def _skip_pages(self, step: StepPlan) -> None:
+        """Closes the gap that each row of a draft step skips, so that the kernels see a shorter sequence."""
+        first_skipped, num_skipped = step.skipped_pages.T[:, :, None]
+        num_groups, _, max_pages = self.on_host.shape
+        indices = np.arange((step.positions - skipped_tokens(step)).max() // PAGE_TOKENS + 1)
+        # A window's first pages are stale, so its whole table moves.
+        sources = np.tile(indices + num_skipped, (num_groups, 1, 1))  # [groups, rows, indices]
+        sources[0] = np.where(indices < first_skipped, indices, sources[0])
+        groups = np.arange(num_groups)[:, None, None]
+        entries = self.on_host[groups, step.slots[:, None], sources.clip(max=max_pages - 1)]
+        self._overwritten = (step.slots, self.on_host[:, step.slots, : len(indices)])
+        self._write_first_entries(step.slots, entries)
+
+    def _write_first_entries(self, slots: np.ndarray, entries: np.ndarray) -> None:
+        """Writes `entries` [groups, slots, count] over the start of these slots' tables."""
+        count = entries.shape[2]
+        device = self._on_device.device
+        self.on_host[:, slots, :count] = entries
+        self._on_device[:, to_device(slots, device), :count] = to_device(np.ascontiguousarray(entries), device)
+
     def clear(self) -> None:
         """Points every entry at page 0."""
         self.on_host = np.zeros(self.on_host.shape, np.int32)
         self._on_device.zero_()
+        self._overwritten = None
 
     def host_batch(self, step: StepPlan) -> HostBatch:
         """Returns what a step with rows is planned from."""
-        fields = (step.positions, step.slots, self.on_host[0], self.on_host[1:])
+        positions = step.positions - skipped_tokens(step) if step.is_draft else step.positions
+        fields = (positions, step.slots, self.on_host[0], self.on_host[1:])
         if len(step.state_targets):
             return HostBatch(*fields, _run_table(step), step.state_targets, step.output_sources)
         return HostBatch(*fields, output_sources=step.output_sources)

@@ -13,7 +13,8 @@ from rollout import Engine, SamplingParams
 from rollout.kernels.cpu.ngrams import NgramTable
 from rollout.protocol.worker import Request
 from rollout.scheduler.sequence import Sequence
-from rollout.scheduler.speculation import Drafter
+from rollout.scheduler.speculation import Drafter, SelfDraftOption
+from rollout.scheduler.step_cost import StepSize
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,53 @@ def test_drafts_fill_the_rows_that_cost_nothing(free_rows, min_fraction):
     request = Request(0, [1], SamplingParams(), [0] * 4, [[]] * 4, set(), False)
     sequences = [Sequence(request, sibling, array("i", [1]), 0, 100) for sibling in range(4)]
     for _ in range(300):
-        chosen.append(4 + sum(map(len, drafter.propose(sequences, np.ones(4)))))
-        drafter.cost.note(chosen[-1], max(free_rows, chosen[-1]) * rng.lognormvariate(0, 0.03))
+        proposal = drafter.propose(sequences, np.ones(4), StepSize(4, 0, 0), np.zeros(4), None)
+        chosen.append(4 + sum(map(len, proposal.drafts)))
+        drafter.cost.note(StepSize(chosen[-1], 0, 0), max(free_rows, chosen[-1]) * rng.lognormvariate(0, 0.03))
     assert np.mean(list(map(rate, chosen[100:]))) > min_fraction * max(map(rate, range(4, 65)))
+
+
+@pytest.mark.parametrize(
+    ("row_cost", "reading_cost", "attending_cost", "acceptance", "pays"),
+    [
+        pytest.param(0.004, 1e-5, 3e-7, 0.9, True, id="a GPU"),
+        pytest.param(0.2, 2e-4, 3e-5, 0.9, True, id="a CPU"),
+        pytest.param(0.2, 2e-4, 2e-4, 0.9, False, id="attention is bound by arithmetic"),
+        pytest.param(0.2, 2e-5, 3e-6, 0.9, False, id="KV is small"),
+        pytest.param(0.2, 2e-4, 3e-5, 0.3, False, id="drafts are poor"),
+    ],
+)
+@pytest.mark.parametrize("error", [0.7, 2])
+def test_self_drafts_are_chosen_where_they_pay(row_cost, reading_cost, attending_cost, acceptance, pays, error):
+    def seconds(size):
+        return 1 + row_cost * size.rows + reading_cost * size.kv_tokens + attending_cost * size.attended_tokens
+
+    count = 8 if row_cost > 0.1 else 32
+    plain = StepSize(count, 8000 * count, 8000 * count)
+    option = SelfDraftOption(StepSize(count, 700 * count, 700 * count), 256 // count - 1)
+
+    def steps_of(depth):
+        return [option.draft_step] * depth + [
+            StepSize(count * (1 + depth), plain.kv_tokens, plain.kv_tokens * (1 + depth))
+        ]
+
+    def rate(depths):
+        tokens = sum(acceptance**place for depth in depths for place in range(1 + depth))
+        return tokens / sum(seconds(size) for depth in depths for size in steps_of(depth))
+
+    rng = random.Random(0)
+    drafter = Drafter(NgramTable(), 256, error * reading_cost, self_drafts=True)
+    request = Request(0, [1], SamplingParams(), [0] * count, [[]] * count, set(), False)
+    sequences = [Sequence(request, sibling, array("i", [1]), 0, 100) for sibling in range(count)]
+    depths = []
+    for _ in range(400):
+        depth = drafter.propose(sequences, np.ones(count), plain, np.full(count, 8000), option).self_draft_depth
+        depths.append(depth)
+        for size in steps_of(depth):
+            drafter.cost.note(size, seconds(size) * rng.lognormvariate(0, 0.03))
+        for _ in range(count if depth else 0):
+            accepted = next((place for place in range(depth) if rng.random() > acceptance), depth)
+            drafter.acceptance.note(accepted, accepted < depth)
+    best = max(rate([depth]) for depth in range(8))
+    assert (best > 1.3 * rate([0])) == pays
+    assert rate(depths) > (0.93 * best if pays else 0.97 * rate([0]))

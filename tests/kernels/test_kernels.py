@@ -367,7 +367,7 @@ def test_extreme_draws_stay_inside_the_kept_set(tuned, settings):
 
 
 def test_draws_follow_the_softmax_and_similar_rows_share_them():
-    ops = ops_for("numba", CPU, torch.float32, 1, False)
+    ops = ops_for("auto", CPU, torch.float32, 1, False)
     num_draws = 6000
     likely = torch.tensor([3, 4, 7, 3 + NUM_BINS, 3 + 2 * NUM_BINS, 4 + NUM_BINS, 1099])  # several share a bin
     torch.manual_seed(0)

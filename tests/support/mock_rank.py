@@ -9,11 +9,14 @@ from rollout.protocol.step import NO_STATE, StepOutput
 from rollout.protocol.worker import Request
 from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.scheduler import Scheduler
+from rollout.scheduler.self_drafts import AcceptanceRate
+from rollout.scheduler.speculation import Proposal
 from rollout.scheduler.step_cost import StepCost
 
 PAGE = 4
 STOP = 0
 NEVER = 2**31
+DRAFT = "draft"  # the version of what a draft step has computed, which only draft steps may read
 
 
 def next_token(prefix, seed):
@@ -21,19 +24,26 @@ def next_token(prefix, seed):
 
 
 class Clairvoyant:
-    """A drafter that is mostly right."""
+    """A drafter that is mostly right, or that has the model draft for itself."""
 
     def __init__(self, rng, max_rows):
         self.rng = rng
         self.max_rows = max_rows
-        self.cost = StepCost(max_rows)
+        self.cost = StepCost(256, 0.01)
+        self.acceptance = AcceptanceRate()
 
     def note_tokens(self, sequences, finished):
         pass
 
-    def propose(self, sequences, row_tokens):
-        if self.rng.random() >= 0.6:
-            return []
+    def may_self_draft(self, positions):
+        return True
+
+    def propose(self, sequences, row_tokens, size, contexts, option):
+        choice = self.rng.random()
+        if choice >= 0.7 and option:
+            return Proposal([], self.rng.randint(1, min(option.max_depth, self.max_rows - 1)))
+        if choice >= 0.5:
+            return Proposal([])
         drafts = []
         spare_rows = self.max_rows - len(sequences)
         for sequence, row_token in zip(sequences, row_tokens, strict=True):
@@ -44,7 +54,7 @@ class Clairvoyant:
                 tokens.append(next_token(tuple(tokens), sequence.seed) + mistake)
             drafts.append(tokens[length:])
             spare_rows -= len(drafts[-1])
-        return drafts
+        return Proposal(drafts)
 
 
 class Simulation:
@@ -70,6 +80,8 @@ class Simulation:
         self.results = {}
         self.scored = {}  # by sample id: the position of the first scored token, and all the tokens
         self.prompt_scores = {}  # by sample id: the score that must have ended before its first token
+        self.num_draft_steps = 0
+        self.step_version = 0  # of what the last step computed
         self.drawn = []  # by the last step
         self.unread = []  # the outputs of pending steps
 
@@ -151,6 +163,8 @@ class Simulation:
 
     def run(self, step):
         assert len(step.tokens) <= self.limits.step_tokens and len(step.forced) <= self.limits.max_running
+        self.step_version = DRAFT if step.is_draft else self.version
+        self.num_draft_steps += step.is_draft
         for new in step.new_sequences:
             self.seeds[new.slot] = new.seed
             self.salts[new.slot] = self.salt_of(new)
@@ -169,6 +183,11 @@ class Simulation:
         self.spoil_empty_memory()
         outputs = list(zip(step.output_sources.tolist(), step.forced.tolist(), strict=True))
         tokens = [f if f >= 0 else next_token(prefixes[row], self.seeds[step.slots[row]]) for row, f in outputs]
+        if step.is_draft:
+            assert not (step.new_sequences or step.page_copies or step.early_page_copies or step.awaits_masks)
+            tokens = [
+                [token + 1, -1][row % 2] if hash(prefixes[row]) % 5 == 0 else token for row, token in enumerate(tokens)
+            ]
         logprobs = [-float(len(prefixes[row]) + 1000 * self.version) for row, _ in outputs]
         self.drawn = tokens
         self.unread.append(StepOutput(tokens, logprobs))
@@ -188,7 +207,7 @@ class Simulation:
                 assert page in self.usable and (page, position % PAGE) not in written
                 assert (page >= self.limits.pages) == (group == 0 and self.limits.index_pages > 0)
                 written.add((page, position % PAGE))
-                stored = (group, prefixes[-1], self.version, self.salts[slot])
+                stored = (group, prefixes[-1], self.step_version, self.salts[slot])
                 self.cells[page] = self.cells.get(page, {}) | {position % PAGE: stored}
         return prefixes
 
@@ -204,7 +223,7 @@ class Simulation:
                     assert page >= self.limits.pages or self.scheduler._cache.kv._pool._ref_counts[page]
                     owner, stored, version, salt = self.cells[page][earlier % PAGE]
                     assert (owner, stored, salt) == (group, prefix[: earlier + 1], self.salts[slot])
-                    assert version == self.version or self.seeds[slot] in self.may_be_stale
+                    self.check_versions({version}, slot)
 
     def recur(self, step, rows, prefixes):
         """Checks the step's states against `StepPlan`'s rules and against each run's tokens, and stores them."""
@@ -218,12 +237,16 @@ class Simulation:
             assert writers.get(source, run[0]) in run and (source == NO_STATE) == (start == 0)
             prefix, versions, salt = self.states[source] if start else ((), set(), self.salts[slot])
             assert (prefix, salt) == (prefixes[run[0]][:-1], self.salts[slot])
-            assert versions <= {self.version} or self.seeds[slot] in self.may_be_stale
+            self.check_versions(versions, slot)
             storing = [row for row in run if targets[row] != NO_STATE]
             assert storing[-1] == run[-1] and (self.limits.saves_within_runs or len(storing) == 1)
             for row in storing:
                 assert targets[row] in self.usable_states
-                self.states[targets[row]] = (prefixes[row], versions | {self.version}, salt)
+                self.states[targets[row]] = (prefixes[row], versions | {self.step_version}, salt)
+
+    def check_versions(self, versions, slot):
+        assert DRAFT not in versions or self.step_version == DRAFT
+        assert versions <= {self.version, DRAFT} or self.seeds[slot] in self.may_be_stale
 
     def runs(self, rows):
         runs = [list(run) for _, run in itertools.groupby(range(len(rows)), key=lambda row: rows[row][0])]

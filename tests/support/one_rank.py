@@ -20,21 +20,28 @@ from rollout.worker.model_runner import ModelRunner
 CPU = torch.device("cpu")
 
 
-def generate_here(folder, tensors, kernels, prompt, max_tokens, n=2):
-    """Returns samples of one prompt from the config in `folder`. `kernels` is "reference", or "triton", interpreted."""
+def runner_here(folder, tensors, kernels, **options):
+    """Returns a runner of the config in `folder`, and its limits. Triton kernels are interpreted."""
     config = read_config(folder, trust_remote_code=False)
     model = model_of(config, shard_of(config, 0, 1))
+    ops = ops_for(kernels, CPU, torch.float32, 1, deterministic=False)
     # Triton's layout of weights is the reference's, and the interpreter would take seconds to copy them.
-    store = WeightStore(model.layout, ReferenceOps(CPU, torch.float32, torch.float32), may_round=False, staging=False)
+    writer = ReferenceOps(CPU, torch.float32, torch.float32) if kernels == "triton" else ops
+    store = WeightStore(model.layout, writer, may_round=False, staging=False)
     transaction = store.begin(staged=False)
     for name, tensor in tensors.items():
         transaction.write_whole(name, tensor)
     store.commit()
 
-    ops = ops_for(kernels, CPU, torch.float32, 1, deterministic=False)
-    options = EngineOptions(model="", kv_cache_tokens=256, max_running=n, staging=False)
+    options = EngineOptions(model="", staging=False, **options)
     limits = plan_memory(options, config, ops, 2**33, 2**33).limits
-    runner, scheduler = ModelRunner(model, ops, limits, store, None), Scheduler(limits)
+    return ModelRunner(model, ops, limits, store, None), limits
+
+
+def generate_here(folder, tensors, kernels, prompt, max_tokens, n=2):
+    """Returns samples of one prompt."""
+    runner, limits = runner_here(folder, tensors, kernels, kv_cache_tokens=256, max_running=n)
+    scheduler = Scheduler(limits)
     params = SamplingParams(max_tokens=max_tokens)
     scheduler.add([Request(0, prompt, params, list(range(n)), [[] for _ in range(n)], set(), streamed=False)])
     finished = []

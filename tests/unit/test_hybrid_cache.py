@@ -79,14 +79,17 @@ def play(rng, model):
         elif run.scheduler.has_work:
             run.step()
     run.drain()
-    return run.scheduler.counters
+    return run
 
 
 @every_model
 def test_any_order_of_events_gives_every_sample_its_own_tokens(model):
-    counters = [play(random.Random(f"{model} {seed}"), model) for seed in range(25)]
+    runs = [play(random.Random(f"{model} {seed}"), model) for seed in range(25)]
+    counters = [run.scheduler.counters for run in runs]
     assert sum(each.preemptions for each in counters) > 5
-    assert (sum(each.accepted_tokens for each in counters) > 50) == MODELS[model].get("saves_within_runs", True)
+    takes_drafts = MODELS[model].get("saves_within_runs", True)
+    assert (sum(each.accepted_tokens for each in counters) > 50) == takes_drafts
+    assert (sum(run.num_draft_steps for run in runs) > 20) == takes_drafts
 
 
 @every_model

@@ -38,6 +38,7 @@ _COUNTED = {
     "preemptions": "Samples put back in the queue for want of KV",
     "drafted_tokens": "Draft tokens that were checked",
     "accepted_tokens": "Draft tokens that were accepted",
+    "self_drafted_tokens": "Draft tokens that were checked, and that the model drafted for itself",
 }
 
 
