@@ -353,8 +353,8 @@ def sample(
     key = tl.load(draw + _NOISE_KEY).to(tl.uint64)
     bin_weights = tl.sum(tl.reshape(sums, (BLOCK // _NUM_BINS, _NUM_BINS)), 0)
     members = _gumbel_max(bin_weights, key, tl.arange(0, _NUM_BINS)) + tl.arange(0, BIN_SIZE) * _NUM_BINS
-    scores = _scores(logits, members, peak, scale, VOCAB_SIZE)
-    token = _gumbel_max(tl.where(scores >= cutoff, tl.exp(scores), 0.0), key, members + _NUM_BINS) - _NUM_BINS
+    member_weights = _amounts(_scores(logits, members, peak, scale, VOCAB_SIZE), cutoff, True)
+    token = _gumbel_max(member_weights, key, members + _NUM_BINS) - _NUM_BINS
     token = tl.where(temperature > 0, token, greedy_token)
     forced = tl.load(draw + _FORCED).to(tl.int32)
     token = tl.where(forced >= 0, forced, token)
