@@ -118,7 +118,7 @@ class Clock:
             sampler=num_outputs * self._config.vocab_size * 4 / constants.sampler_bytes_per_second,
             collectives=self._collectives(num_rows, num_outputs),
         )
-        host_seconds = constants.host_seconds_per_step + num_outputs * constants.host_seconds_per_output
+        host_seconds = self.host_seconds(num_outputs)
 
         seconds = common + Counter(
             attention=self._config.num_layers * sum(self._attention(each, host) for each in rounds),
@@ -134,6 +134,9 @@ class Clock:
         kv_read = positions_read(rounds, num_decode_rows)
         all_unique_kv = unique_kv if num_decode_rows == num_rows else _unique_positions(host, num_rows)
         return StepCost(kv_read, unique_kv, positions_read(rounds), all_unique_kv, seconds, slow, fast)
+
+    def host_seconds(self, num_outputs):
+        return self._constants.host_seconds_per_step + num_outputs * self._constants.host_seconds_per_output
 
     def _matmul(self, shape, num_rows):
         constants = self._constants

@@ -1,12 +1,11 @@
 """Runs workloads on a model of an H100: the product's memory plan, scheduler and attention plans, and a modelled clock.
 
 The counts are exact for the steps that are priced. Tokens a second are MODELLED, from the constants in h100_clock.py,
-and are no measurement. Nothing is drafted, since random tokens say nothing about how many drafts would be accepted.
+and are no measurement. Random tokens say nothing about drafts, so nothing is drafted unless --acceptance is given.
 """
 
 import argparse
 import json
-import random
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -21,7 +20,7 @@ from null_device import FREE_BYTES, TOTAL_BYTES
 from shapes import save_config
 
 from rollout import SamplingParams
-from rollout.kernels.batch import HostBatch
+from rollout.kernels.batch import Batch
 from rollout.kernels.cuda.ops import TritonOps
 from rollout.models.decoder import model_of
 from rollout.models.registry import read_config
@@ -30,7 +29,9 @@ from rollout.protocol.options import EngineOptions
 from rollout.protocol.step import StepOutput
 from rollout.protocol.worker import Request
 from rollout.scheduler.scheduler import Scheduler
+from rollout.scheduler.speculation import Drafter
 from rollout.worker.memory_plan import plan_memory
+from rollout.worker.step_inputs import PageTables
 
 WORKLOADS = {
     "1k/1k": partial(gpu_workloads.groups, 16, 16, 1024, 1024),
@@ -107,31 +108,73 @@ class _Agents:
         return Request(sample_id, prompt, params, seeds=[0], outputs=[[]], stop_ids=set(), streamed=False)
 
 
-def _run(limits, clock, episodes):
-    scheduler = Scheduler(limits)
+class _NoNgrams:
+    """A proposer that finds nothing, since random tokens say nothing about how often text repeats itself."""
+
+    context = 1
+
+    def learn(self, runs):
+        pass
+
+    def propose(self, contexts, depth, min_chance):
+        return np.zeros((len(contexts), 1), int), np.zeros((len(contexts), 1))
+
+
+class _Prices:
+    """Follows the page tables through the steps, and has the clock price those that are unlike the recent ones."""
+
+    def __init__(self, limits, clock):
+        num_pages = -(-limits.max_model_len // limits.page_tokens)
+        self._tables = PageTables(Batch.empty(torch.device("cpu"), 1, limits.max_running, num_pages), [1])
+        self._clock = clock
+        self._known = {}
+
+    def cost(self, step, step_number):
+        self._tables.update(step)
+        if not len(step.tokens):
+            return None
+        if step_number % _STEPS_PER_PRICE == 0:
+            self._known.clear()
+        key = (step.is_draft, step.slots.tobytes())
+        if key not in self._known or len(step.output_sources) < len(step.slots):
+            self._known[key] = self._clock.cost(self._tables.host_batch(step), step.output_sources)
+        return self._known[key]
+
+
+def _output_of(step, acceptance, rng):
+    """Draws random tokens, except that each draft token turns out to be right with the chance `acceptance`."""
+    rows = step.output_sources
+    tokens = rng.integers(gpu_workloads.NUM_TOKEN_IDS, size=len(rows))
+    if acceptance:
+        has_draft = np.append(step.slots[1:] == step.slots[:-1], False)[rows]
+        drafts = step.tokens[rows[has_draft] + 1]
+        tokens[has_draft] = drafts ^ (rng.random(len(drafts)) >= acceptance)
+    return StepOutput(tokens.tolist(), [-1.0] * len(rows))
+
+
+def _run(plan, clock, episodes, acceptance):
+    # Alone on its GPU, an engine grows its cache at the first request.
+    limits = replace(plan.limits, least_pages=None)
+    drafter = Drafter(_NoNgrams(), limits.max_running, plan.kv_token_cost, self_drafts=True) if acceptance else None
+    scheduler = Scheduler(limits, drafter)
     agents = _Agents(scheduler, episodes)
     result = Result(kv_tokens=(limits.pages - 1) * limits.page_tokens)
-    page_table = np.zeros((limits.max_running, -(-limits.max_model_len // limits.page_tokens)), np.int32)
-    rng = random.Random(0)
-    token_ids = rng.choices(range(gpu_workloads.NUM_TOKEN_IDS), k=1 << 16)
-    priced_slots = None
+    prices = _Prices(limits, clock)
+    rng = np.random.default_rng(0)
+    was_draft = False
 
     while scheduler.has_work:
         step = scheduler.plan()
-        slots, columns, pages = step.new_pages.T
-        page_table[slots, columns] = pages
-        num_outputs = len(step.output_sources)
         seconds = 0.0
-        if len(step.tokens):
-            is_same_decode = num_outputs == len(step.slots) and np.array_equal(step.slots, priced_slots)
-            if not is_same_decode or result.steps % _STEPS_PER_PRICE == 0:
-                cost = clock.cost(HostBatch(step.positions, step.slots, page_table), step.output_sources)
-                priced_slots = step.slots
+        if cost := prices.cost(step, result.steps):
             result.add_step(cost)
             seconds = cost.seconds.total()
-        start = rng.randrange(len(token_ids) - num_outputs)
-        output = StepOutput(token_ids[start : start + num_outputs], [-1.0] * num_outputs)
-        _, outputs = scheduler.accept(output, 0, seconds)
+        if was_draft and not step.is_draft:  # a verification overlaps neither its own planning nor the next step's
+            waiting = 2 * clock.host_seconds(len(step.output_sources))
+            result.seconds["host"] += waiting
+            seconds += waiting
+        was_draft = step.is_draft
+        _, outputs = scheduler.accept(_output_of(step, acceptance, rng), 0, seconds)
         agents.take(outputs.deltas)
 
     counters = scheduler.counters
@@ -142,17 +185,21 @@ def _run(limits, clock, episodes):
     return result
 
 
-def simulate(shape, episodes, constants=None, **options):
-    """Returns the `Result` of an engine with these options, which has its GPUs to itself."""
+def simulate(shape, episodes, constants=None, acceptance=0, **options):
+    """Returns the `Result` of an engine with these options, which has its GPUs to itself. The peer never drafts."""
     options = EngineOptions.parse(shape, **options)
     with tempfile.TemporaryDirectory() as folder:
         save_config(shape, folder)
         config = read_config(Path(folder), trust_remote_code=False)
     ops = TritonOps(torch.device("cuda", 0), config.dtype, options.deterministic)
-    limits = plan_memory(options, config, ops, FREE_BYTES, TOTAL_BYTES).limits
-    limits = replace(limits, least_pages=None)  # alone on its GPU, an engine grows its cache at the first request
+    plan = plan_memory(options, config, ops, FREE_BYTES, TOTAL_BYTES)
     model = model_of(config, shard_of(config, 0, options.tp_size))
-    return _run(limits, Clock(model, options.tp_size, options.deterministic, constants or Constants()), episodes)
+    clock = Clock(model, options.tp_size, options.deterministic, constants or Constants())
+    plain = _run(plan, clock, episodes, acceptance=0)
+    if not acceptance:
+        return plain
+    drafting = _run(plan, clock, episodes, acceptance)
+    return replace(drafting, slow_peer_seconds=plain.slow_peer_seconds, fast_peer_seconds=plain.fast_peer_seconds)
 
 
 def _row(name, result):
@@ -178,6 +225,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="the cases whose names hold one of these words")
     parser.add_argument("--constants", type=Path, help="the constants.json that `make gpu-check` has measured")
+    parser.add_argument("--acceptance", type=float, default=0, help="the chance that a self-drafted token is right")
     parser.add_argument("--options", type=json.loads, default={}, help="engine options, as a JSON object")
     arguments = parser.parse_args()
     constants = Constants.load(arguments.constants) if arguments.constants else Constants()
@@ -188,7 +236,8 @@ def main():
 
     for name in chosen:
         shape, tp_size, workload = cases[name]
-        result = simulate(shape, WORKLOADS[workload](), constants, **{"tp_size": tp_size} | arguments.options)
+        options = {"tp_size": tp_size} | arguments.options
+        result = simulate(shape, WORKLOADS[workload](), constants, arguments.acceptance, **options)
         row = _row(name, result)
         if name == chosen[0]:
             print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")

@@ -230,6 +230,8 @@ class Status(ModelInfo, kw_only=True):
     preemptions: int
     drafted_tokens: int  # draft tokens that were verified; the rejected ones are not in `computed_tokens`
     accepted_tokens: int  # draft tokens that were accepted, and so saved their sample a step
-    self_drafted_tokens: int  # those of `drafted_tokens` that the model drafted for itself
+    self_drafts: int  # times that a sample's own draft tokens were verified
+    self_drafted_tokens: int  # the part of `drafted_tokens` that was in those, as the next is of `accepted_tokens`
+    self_accepted_tokens: int
     policies: dict[str, PolicyStatus] = {}  # the named ones
     replicas: list[ReplicaStatus] = []  # if there are several; counts are then sums over them

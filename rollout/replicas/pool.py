@@ -35,7 +35,9 @@ _SUMMED = (
     "preemptions",
     "drafted_tokens",
     "accepted_tokens",
+    "self_drafts",
     "self_drafted_tokens",
+    "self_accepted_tokens",
 )
 _TRUE_OF_ANY = ("paused", "asleep", "halted_for_sync", "syncing")
 

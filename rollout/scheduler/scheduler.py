@@ -41,7 +41,9 @@ class Counters:
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    self_drafts: int = 0
     self_drafted_tokens: int = 0
+    self_accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -302,8 +304,6 @@ class Scheduler:
         if planner and drafts:
             planner.add_drafts(step, rows, drafts)
             self.counters.drafted_tokens += step.num_rows - step.num_decodes
-            if is_verifying:
-                self.counters.self_drafted_tokens += step.num_rows - step.num_decodes
         if has_prefill:
             self._prefills.schedule(step, may_admit=not self._out_of_pages)
             self.counters.computed_tokens += step.num_rows - step.num_decodes
@@ -413,6 +413,10 @@ class Scheduler:
         self.counters.generated_tokens += processor.num_generated_tokens
         self.counters.accepted_tokens += len(processor.draft_owners)
         self.counters.computed_tokens += len(processor.draft_owners)
+        if step.verifies_self_drafts:
+            self.counters.self_drafts += len(set(step.output_owners[step.num_decodes :]))
+            self.counters.self_drafted_tokens += step.num_rows - step.num_decodes
+            self.counters.self_accepted_tokens += len(processor.draft_owners)
         if self._drafts:
             self._drafts.note_output(step, processor)
         return step.plan, processor.report

@@ -34,6 +34,14 @@ def test_attention_reads_little_more_than_the_unique_kv_of_multi_turn_episodes(h
     assert 1 <= result.kv_read / result.unique_kv <= 1.2
 
 
+def test_self_drafts_read_less_kv_in_the_model_and_poor_ones_are_given_up(h100_model):
+    episodes = h100_model.gpu_workloads.groups(16, 1, 12000, 600)
+    plain, good, poor = (h100_model.simulate("8B", episodes, acceptance=chance) for chance in (0, 0.95, 0.1))
+    assert plain.generated_tokens == good.generated_tokens == poor.generated_tokens
+    assert good.kv_read < plain.kv_read / 2.5
+    assert poor.seconds.total() < 1.03 * plain.seconds.total()
+
+
 def test_the_model_counts_preemptions_and_takes_measured_constants(h100_model, tmp_path):
     episodes = h100_model.gpu_workloads.groups(4, 1, 64, 200)  # nothing is shared
     options = {"kv_cache_tokens": 640, "max_model_len": 320, "staging": False}

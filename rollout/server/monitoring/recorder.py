@@ -38,7 +38,9 @@ _COUNTED = {
     "preemptions": "Samples put back in the queue for want of KV",
     "drafted_tokens": "Draft tokens that were checked",
     "accepted_tokens": "Draft tokens that were accepted",
-    "self_drafted_tokens": "Draft tokens that were checked, and that the model drafted for itself",
+    "self_drafts": "Drafts that the model made for itself",
+    "self_drafted_tokens": "Tokens in those drafts",
+    "self_accepted_tokens": "Tokens in those drafts that were accepted",
 }
 
 
