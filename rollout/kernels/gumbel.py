@@ -28,5 +28,6 @@ def uniform(key: np.ndarray, index: np.ndarray) -> np.ndarray:
 
 def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Returns for each seed and position a `Draw.NOISE_KEY` that depends on those two alone."""
+    # Scaled like this, a uniform number is a whole one that float64 holds exactly.
     stream = uniform(seeds, np.ones(1, np.uint64)) * 2.0**53
     return uniform(stream.astype(np.uint64), positions.astype(np.uint64)) * 2.0**53

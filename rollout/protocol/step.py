@@ -51,7 +51,7 @@ class StepPlan(msgspec.Struct, tag=True):
     state_sources: np.ndarray = _NO_VALUES  # the same for all rows of a run; `NO_STATE` if it starts at position 0
     state_targets: np.ndarray = _NO_VALUES
     # And in a draft step, [rows, 2]: the index of the first page that a row does not attend to, and how many it skips.
-    # Such a step has one row for each sequence, and its outputs are only tokens.
+    # No sliding window reaches those. Such a step has one row for each sequence, and its outputs are only tokens.
     skipped_pages: np.ndarray = _NO_VALUES.reshape(0, 2)
 
     # One entry for each output:

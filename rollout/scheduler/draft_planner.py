@@ -10,8 +10,8 @@ from rollout.scheduler.constraint_manager import ConstraintManager
 from rollout.scheduler.output_processor import OutputProcessor
 from rollout.scheduler.running_batch import DecodeRows, RunningBatch
 from rollout.scheduler.self_drafts import DraftRound, skipped_pages
-from rollout.scheduler.sequence import Sequence
-from rollout.scheduler.speculation import Drafter, SelfDraftOption
+from rollout.scheduler.sequence import NO_SLOT, Sequence
+from rollout.scheduler.speculation import Drafter, Proposal, SelfDraftOption
 from rollout.scheduler.step_builder import StepBuilder
 from rollout.scheduler.step_cost import StepSize
 
@@ -34,21 +34,13 @@ class DraftPlanner:
         self._running = running
         self._constraints = constraints
 
-    def choose(self, step: StepBuilder, rows: DecodeRows) -> list[list[int]]:
-        """Returns the draft tokens for a step that has its decode rows, if any. It may start a round instead."""
-        if self.round:
-            drafts = [self.round.drafts.get(sequence, []) for sequence in rows.sequences]
-            step.verifies_self_drafts = True
-            self.end_round()
-            return drafts
+    def propose(self, step: StepBuilder, rows: DecodeRows) -> Proposal:
+        """Returns what the drafter would draft in a step that has its decode rows."""
         if not rows.sequences:
-            return []
+            return Proposal([])
         contexts = self._attended_tokens(rows.positions)
         size = self._size_of(contexts)
-        proposal = self.drafter.propose(rows.sequences, step.plan.tokens, size, contexts, self._option(step, rows))
-        if proposal.self_draft_depth:
-            self._start_round(step, rows, proposal.self_draft_depth)
-        return proposal.drafts
+        return self.drafter.propose(rows.sequences, step.plan.tokens, size, contexts, self._option(step, rows))
 
     def add_drafts(self, step: StepBuilder, rows: DecodeRows, drafts: list[list[int]]) -> None:
         """Adds the draft tokens that there is memory for. They count as computed only once they are accepted."""
@@ -65,6 +57,17 @@ class DraftPlanner:
             if states:
                 states.add_draft_rows(rows.slots, drafts)
 
+    def start_round(self, step: StepBuilder, rows: DecodeRows, depth: int, previous: StepBuilder | None) -> bool:
+        """Makes `step` the first draft step of a new round. Returns False if no sequence has room for a draft."""
+        depths = []
+        for sequence, position in zip(rows.sequences, rows.positions.tolist(), strict=True):
+            tokens_left = sequence.stop_length - position - 2  # beside the one that its own row draws
+            depths.append(self._make_room(step, sequence, position, min(depth, tokens_left)))
+        if not any(depths):
+            return False
+        self.round = DraftRound(rows, np.array(depths))
+        return self.add_draft_step(step, previous)
+
     def add_draft_step(self, step: StepBuilder, previous: StepBuilder | None) -> bool:
         """Makes `step` the round's next draft step. Returns False, and leaves it alone, if the round has no more."""
         assert self.round
@@ -78,11 +81,20 @@ class DraftPlanner:
             self._cache.states.add_scratch_rows(rows.slots)
         return True
 
-    def end_round(self) -> None:
-        """Forgets the round, if there is one. No step of it may be pending."""
-        if self.round and self._cache.states:
-            self._cache.states.drop_scratch_states()
+    def stop_drafting(self) -> None:
+        """Gives back the states of the round, if there is one, and makes its verification the next step."""
+        if self.round:
+            self.round.stop_drafting()
+            if self._cache.states:
+                self._cache.states.drop_scratch_states()
+
+    def end_round(self, rows: DecodeRows) -> list[list[int]]:
+        """Forgets the round, and returns its draft tokens for each of these rows."""
+        assert self.round
+        drafts = [self.round.drafts.get(sequence, []) for sequence in rows.sequences]
+        self.stop_drafting()
         self.round = None
+        return drafts
 
     def measure(self, step: StepBuilder) -> StepSize:
         """Returns the size of a step that is fully planned, and has no prefill."""
@@ -96,7 +108,8 @@ class DraftPlanner:
         self.drafter.note_tokens(step.output_owners, list(processor.stopped))
         if step.verifies_self_drafts:
             rejected = Counter(step.output_owners[step.num_decodes :]) - Counter(processor.draft_owners)
-            self.drafter.acceptance.note(len(processor.draft_owners), len(rejected))
+            num_rejections = sum(sequence.slot != NO_SLOT for sequence in rejected)  # the others have left the batch
+            self.drafter.acceptance.note(len(processor.draft_owners), num_rejections)
 
     def _option(self, step: StepBuilder, rows: DecodeRows) -> SelfDraftOption | None:
         """Returns what self-drafting would take, if all can do it. One that could not would wait for the others."""
@@ -113,14 +126,6 @@ class DraftPlanner:
             return None
         return SelfDraftOption(self._draft_size(rows.positions, self._skipped_pages(rows)), max_depth)
 
-    def _start_round(self, step: StepBuilder, rows: DecodeRows, depth: int) -> None:
-        depths = []
-        for sequence, position in zip(rows.sequences, rows.positions.tolist(), strict=True):
-            tokens_left = sequence.stop_length - position - 2  # beside the one that its own row draws
-            depths.append(self._make_room(step, sequence, position, min(depth, tokens_left)))
-        if any(depths):
-            self.round = DraftRound(rows, np.array(depths))
-
     def _make_room(self, step: StepBuilder, sequence: Sequence, position: int, count: int) -> int:
         """Adds pages for up to `count` draft tokens behind a sequence's row. Returns how many fit."""
         table = sequence.page_table
@@ -133,11 +138,13 @@ class DraftPlanner:
 
     def _skipped_pages(self, rows: DecodeRows) -> np.ndarray:
         prompt_lengths = np.array([sequence.prompt_length for sequence in rows.sequences])
-        return skipped_pages(rows.positions, prompt_lengths, self._limits.page_tokens)
+        return skipped_pages(
+            rows.positions, prompt_lengths, self._limits.page_tokens, max(self._limits.windows, default=0)
+        )
 
     def _attended_tokens(self, positions: np.ndarray) -> np.ndarray:
         """Returns how many tokens of KV a row at each position sees, over all cache groups that have layers."""
-        counts = positions * 0 if self._limits.index_pages else positions
+        counts = np.zeros_like(positions) if self._limits.index_pages else positions
         for window in self._limits.windows:
             counts = counts + np.minimum(positions, window)
         return counts

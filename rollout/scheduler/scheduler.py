@@ -191,7 +191,7 @@ class Scheduler:
         two versions of the weights.
         """
         assert not self._pending
-        self._end_draft_round()
+        self._stop_drafting()
         for sequence in reversed(self._running_of(policy)):
             sequence.note_version(self._weight_version)
             if sequence.is_scoring or not keeps_kv:
@@ -225,7 +225,7 @@ class Scheduler:
     def drop_kv(self) -> None:
         """Drops all KV and states. Running sequences go back to the head of the queue, to compute theirs again."""
         assert not self._pending
-        self._end_draft_round()
+        self._stop_drafting()
         for sequence in reversed(list(self._running.by_id.values())):
             self._requeue(sequence)
         self.reset_prefix_cache()
@@ -237,7 +237,7 @@ class Scheduler:
         Returns a step without rows that moves what is in use elsewhere. The caller runs it, and does not `accept` it.
         """
         assert not self._pending
-        self._end_draft_round()
+        self._stop_drafting()
         while not self._cache.fits_in(usable):
             self._preempt_newest()
         moves, state_moves = self._cache.use_pages(usable)
@@ -291,30 +291,38 @@ class Scheduler:
             rows = self._running.decode_rows(is_wanted, idle_slots)
         step.add_decode_rows(rows, previous)  # a step always has room for these
 
-        if not rows.sequences:
-            self._end_draft_round()
-        planner = self._drafts
-        is_verifying = planner and planner.round
-        has_prefill = not is_verifying and self._prefills.has_work(step)
-        drafts = planner.choose(step, rows) if planner and not has_prefill else []
-        if planner and planner.round:
-            planner.add_draft_step(step, previous)
-        else:
-            self._advance_decodes(rows)
-        if planner and drafts:
-            planner.add_drafts(step, rows, drafts)
-            self.counters.drafted_tokens += step.num_rows - step.num_decodes
-        if has_prefill:
+        self_drafts = self._drafts.end_round(rows) if self._drafts and self._drafts.round else []
+        if self_drafts:
+            step.verifies_self_drafts = True
+            self._add_decodes(step, rows, self_drafts)
+        elif self._prefills.has_work(step):
+            self._add_decodes(step, rows, [])
             self._prefills.schedule(step, may_admit=not self._out_of_pages)
             self.counters.computed_tokens += step.num_rows - step.num_decodes
+        else:
+            self._speculate(step, rows, previous)
         self._out_of_pages |= step.lacks_memory
         return self._finish(step)
 
-    def _advance_decodes(self, rows: DecodeRows) -> None:
+    def _speculate(self, step: StepBuilder, rows: DecodeRows, previous: StepBuilder | None) -> None:
+        """Turns a step without prefill into a draft step, or gives it draft tokens, if either pays."""
+        if not self._drafts:
+            self._add_decodes(step, rows, [])
+            return
+        drafts, depth = self._drafts.propose(step, rows)
+        is_draft_step = depth > 0 and self._drafts.start_round(step, rows, depth, previous)
+        if not is_draft_step:
+            self._add_decodes(step, rows, drafts)
+
+    def _add_decodes(self, step: StepBuilder, rows: DecodeRows, drafts: list[list[int]]) -> None:
+        """Counts a step's decode rows as computed, and puts any draft tokens behind them."""
         self._running.advance_decodes(rows)
         self.counters.computed_tokens += len(rows.sequences)
         if self._cache.states:
             self._cache.states.add_decode_rows(rows.slots)
+        if self._drafts and drafts:
+            self._drafts.add_drafts(step, rows, drafts)
+            self.counters.drafted_tokens += step.num_rows - step.num_decodes
 
     def _finish(self, step: StepBuilder) -> StepPlan | None:
         """Completes a step that has all its rows, and makes it pending unless it is empty."""
@@ -463,9 +471,9 @@ class Scheduler:
         self._running.remove(sequence)
         sequence.note_version(self._weight_version)
 
-    def _end_draft_round(self) -> None:
+    def _stop_drafting(self) -> None:
         if self._drafts:
-            self._drafts.end_round()
+            self._drafts.stop_drafting()
 
     def _running_of(self, policy: str | None) -> list[Sequence]:
         return [sequence for sequence in self._running.by_id.values() if sequence.params.policy == policy]

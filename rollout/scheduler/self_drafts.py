@@ -17,15 +17,17 @@ _REMEMBERED_TRIALS = 1024
 _IDLE_DECAY = 0.998  # for each step without self-drafts, so that they are tried again after a bad spell
 
 
-def skipped_pages(positions: np.ndarray, prompt_lengths: np.ndarray, page_tokens: int) -> np.ndarray:
+def skipped_pages(positions: np.ndarray, prompt_lengths: np.ndarray, page_tokens: int, window: int = 0) -> np.ndarray:
     """Returns what `StepPlan.skipped_pages` holds for draft rows at these positions.
 
-    A row sees its last pages, and up to as many from the start of its prompt, which holds the task.
+    A row sees its last pages, and up to as many from the start of its prompt, which holds the task. The last pages
+    cover `window`, so a layer with a sliding window sees all that it would.
     """
     num_pages = positions // page_tokens + 1
-    num_seen = np.maximum(_LEAST_SEEN_PAGES, (num_pages * _SEEN_FRACTION).astype(np.int32))
-    first_skipped = np.minimum(-(-prompt_lengths // page_tokens), num_seen // 2)
-    return np.stack([first_skipped, (num_pages - num_seen).clip(0)], axis=1, dtype=np.int32)
+    budget = np.maximum(_LEAST_SEEN_PAGES, (num_pages * _SEEN_FRACTION).astype(np.int32))
+    num_first = np.minimum(-(-prompt_lengths // page_tokens), budget // 2)
+    num_last = np.maximum(budget - num_first, -(-window // page_tokens) + 1)
+    return np.stack([num_first, (num_pages - num_first - num_last).clip(0)], axis=1, dtype=np.int32)
 
 
 class AcceptanceRate:
@@ -72,6 +74,10 @@ class DraftRound:
         goes_on = (depth < self._depths) & np.array([sequence.slot != NO_SLOT for sequence in sequences])
         chosen = goes_on.nonzero()[0]
         return DecodeRows([sequences[row] for row in chosen.tolist()], slots[chosen], positions[chosen] + depth)
+
+    def stop_drafting(self) -> None:
+        """Makes it time to verify the tokens that there are."""
+        self._depths[:] = 0
 
     def last_token(self, sequence: Sequence) -> int:
         return (self.drafts[sequence] or sequence.tokens)[-1]

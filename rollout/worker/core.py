@@ -69,7 +69,7 @@ class EngineCore:
         step, outputs = self._scheduler.accept(output, self._weights.version, seconds)
         if outputs.deltas or outputs.sample_ids:
             self._frontend_link.send(outputs)
-        if len(step.tokens) == len(step.output_sources):
+        if len(step.tokens) == len(step.output_sources) and not step.is_draft:
             self._timer.note_decode_step(seconds)
 
     def _collect_all(self) -> None:

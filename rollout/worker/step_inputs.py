@@ -57,13 +57,9 @@ class PageTables:
     def _skip_pages(self, step: StepPlan) -> None:
         """Closes the gap that each row of a draft step skips, so that the kernels see a shorter sequence."""
         first_skipped, num_skipped = step.skipped_pages.T[:, :, None]
-        num_groups, _, max_pages = self.on_host.shape
         indices = np.arange((step.positions - skipped_tokens(step)).max() // PAGE_TOKENS + 1)
-        # A window's first pages are stale, so its whole table moves.
-        sources = np.tile(indices + num_skipped, (num_groups, 1, 1))  # [groups, rows, indices]
-        sources[0] = np.where(indices < first_skipped, indices, sources[0])
-        groups = np.arange(num_groups)[:, None, None]
-        entries = self.on_host[groups, step.slots[:, None], sources.clip(max=max_pages - 1)]
+        sources = np.where(indices < first_skipped, indices, indices + num_skipped)  # [rows, indices]
+        entries = self.on_host[:, step.slots[:, None], sources.clip(max=self.on_host.shape[2] - 1)]
         self._overwritten = (step.slots, self.on_host[:, step.slots, : len(indices)])
         self._write_first_entries(step.slots, entries)
 

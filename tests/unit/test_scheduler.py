@@ -16,6 +16,7 @@ from rollout.protocol.worker import Request
 from rollout.scheduler.config import SchedulerConfig
 from rollout.scheduler.page_pool import PagePool
 from rollout.scheduler.scheduler import Scheduler
+from rollout.scheduler.speculation import Proposal
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -251,3 +252,18 @@ def test_a_sample_that_outgrows_the_restart_length_is_computed_again_once():
     run.drain()
     assert run.scheduler.counters.computed_tokens == 8 + 15
     assert run.scheduler.counters.preemptions == 0
+
+
+@pytest.mark.parametrize("period", [1, 2, 3])
+def test_samples_advance_however_often_another_policy_is_committed_within_a_round(period):
+    drafter = Clairvoyant(random.Random(0), 8)
+    drafter.propose = lambda *_: Proposal([], 6)
+    run = Simulation(drafter=drafter)
+    run.submit([1, 2, 3], max_tokens=30, ignore_eos=True)
+    for number in range(24):
+        run.step()
+        if number % period == 0:
+            run.finish_steps(0)
+            run.scheduler.note_commit("reference", 1, number, keeps_kv=True)
+    assert run.num_draft_steps > 6 and run.scheduler.counters.generated_tokens >= 12
+    run.drain()

@@ -33,7 +33,7 @@ from rollout.kernels.cpu.target import LANES
 from rollout.kernels.gumbel import NUM_BINS, uniform
 from rollout.kernels.specs import MAX_BIASES, MAX_SEEN, Draw
 
-BLOCK = NUM_BINS  # weights are summed in float32 within a block and in float64 across blocks
+BLOCK = NUM_BINS  # a row's total is summed in float32 within a block and in float64 across blocks
 _FLOOR = -1e30  # scores are clamped here; the padding past the vocabulary lies below it
 _BANNED = -3e38  # takes the place of the logit of a token that is not allowed
 _COLUMNS = len(Draw)
