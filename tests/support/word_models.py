@@ -26,7 +26,9 @@ def word_tokenizer(size):
 
 def word_model_folder(folder, size=16):
     word_tokenizer(size).save_pretrained(folder)
-    return saved(tiny_model(vocab_size=size), folder)
+    model = tiny_model(vocab_size=size)
+    model.lm_head.weight.data[WORDS.index(CALL)] *= 0.1  # a middling logit everywhere, so that any seed draws calls
+    return saved(model, folder)
 
 
 def piece_tokenizer():
