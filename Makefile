@@ -10,9 +10,13 @@ QUICK := tests/unit/test_peft.py tests/unit/test_checkpoints.py tests/unit/test_
 	tests/integration/test_sync.py tests/integration/test_families.py
 QUICK_NEEDS := hypothesis jsonschema peft pytest pytest-timeout requests trl
 
+# The slow tests that `test-models` takes from `test-slow`, so that the two can run side by side.
+MODEL_TESTS := tests/integration/test_families.py tests/integration/test_general_path.py tests/integration/test_golden.py \
+	tests/integration/test_compute_dtype.py tests/kernels
+
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-kernels test-slow test-browser test-namespaces test-trl test-verl test-gpu-sim
+.PHONY: demo test test-kernels test-models test-slow test-browser test-namespaces test-trl test-verl test-gpu-sim
 .PHONY: test-oldest test-newest test-environments lint bench compare gpu-check
 
 demo: $(VENV)/.installed
@@ -24,8 +28,11 @@ test: lint
 test-kernels: $(VENV)/.installed-dev
 	$(BIN)/pytest -q tests/kernels
 
+test-models: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m slow $(MODEL_TESTS)
+
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow $(addprefix --ignore ,$(MODEL_TESTS))
 
 test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m browser
