@@ -208,7 +208,7 @@ def test_the_self_check_of_a_gpu_sees_a_wrong_merge_of_few_states_and_of_many(de
 
     def results(ops):
         trial = self_check._Trial(ops)
-        return trial._attention_results(spec, (trial._weight(16), trial._weight(16)), for_gpu=True)
+        return trial._attention_results(spec, (trial._weight(16), trial._weight(16)), 16, for_gpu=True)
 
     monkeypatch.setattr(attention_kernels, "merge_states", Merge())
     monkeypatch.setattr(TritonOps, "_num_sms", 132)

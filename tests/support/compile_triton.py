@@ -66,12 +66,14 @@ OTHER_OPTIONS = [  # what is compiled beside each model's defaults
     ("qwen3-30b-a3b", {"deterministic": True}),
     ("smollm2-135m", {"deterministic": True}),
     ("qwen3.5-9b", {"deterministic": True}),
+    ("gemma-4-e4b", {"deterministic": True}),
     ("qwen3-8b", {"lora_rank": 16}),
     ("qwen3-30b-a3b", {"lora_rank": 16}),
     ("qwen3-8b", {"dtype": torch.float32}),
     ("smollm2-135m", {"dtype": torch.float32}),
     ("deepseek-v3", {"dtype": torch.float32}),
     ("qwen3.5-9b", {"dtype": torch.float32}),
+    ("gemma-4-e4b", {"dtype": torch.float32}),
 ]
 GPUS = {  # an H100, and an A100 with the least shared memory that a card of its generation has
     90: SimpleNamespace(major=9, minor=0, multi_processor_count=132, shared_memory_per_multiprocessor=228 * 1024),

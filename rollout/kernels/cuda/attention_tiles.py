@@ -18,6 +18,7 @@ _MIN_BLOCK = 16  # of an operand of `tl.dot`
 _MLA_GROUP = 16
 _MAX_FIXED_SPLIT = 1024
 _LARGE_SHARED_MEMORY = (9, 10)  # these generations have 227 KiB for a program, and the others as little as 99
+_WIDEST_V_BESIDE_K = 256  # for which a narrow tile's blocks fit in those 99
 
 
 class Tile(NamedTuple):
@@ -60,6 +61,10 @@ def group_size(spec: AttentionSpec) -> int:
     return math.gcd(spec.num_heads, _MLA_GROUP) if spec.is_mla else spec.num_heads // spec.num_kv_heads
 
 
+def _with_half_the_block(tile: Tile) -> Tile:
+    return tile._replace(block=max(_MIN_BLOCK, tile.block // 2))
+
+
 def tiles_for(spec: AttentionSpec, dtype: torch.dtype, deterministic: bool, generation: int = 9) -> Tiles:
     """Looks up the settings for a layer. `generation` is the major number of the GPU's compute capability."""
     widths = [width for itemsize, width in _TILES if itemsize == dtype.itemsize]
@@ -69,7 +74,10 @@ def tiles_for(spec: AttentionSpec, dtype: torch.dtype, deterministic: bool, gene
         tile._replace(queries=max(tile.queries, least_queries)) for tile in _TILES[dtype.itemsize, width]
     )
     if generation not in _LARGE_SHARED_MEMORY and dtype != torch.float32:
-        wide = wide._replace(block=max(_MIN_BLOCK, wide.block // 2))
+        wide = _with_half_the_block(wide)
+        if spec.v_head_dim > _WIDEST_V_BESIDE_K and not spec.is_mla:  # MLA's values are a part of its keys
+            narrow = _with_half_the_block(narrow)
+            fixed = _with_half_the_block(fixed)
     # The order of a sum across a tile depends on its shape, so invariance needs one shape for all items.
     if deterministic:
         wide = narrow = fixed
