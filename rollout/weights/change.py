@@ -26,6 +26,11 @@ def _sampled_indices(arena: Arena) -> dict[torch.dtype, Tensor]:
     return by_dtype
 
 
+def _norm(values: np.ndarray) -> float:
+    """Returns the Euclidean norm. `np.linalg.norm` would wake BLAS's threads, which then spin beside the next step."""
+    return float(np.sqrt(np.square(values).sum()))
+
+
 class ChangeMeter:
     """Keeps a sample of one set of weights on the host, so it needs neither the old weights nor a whole pass."""
 
@@ -48,7 +53,7 @@ class ChangeMeter:
         if old is None:
             return None
         num_values = np.count_nonzero((old != 0) | (new != 0))  # padding is zero in both
-        norm = max(np.linalg.norm(old), np.linalg.norm(new))
+        norm = max(_norm(old), _norm(new))
         if not num_values:
             return WeightChange(share=0.0, relative_norm=0.0)
-        return WeightChange(float(np.count_nonzero(old != new) / num_values), float(np.linalg.norm(new - old) / norm))
+        return WeightChange(float(np.count_nonzero(old != new) / num_values), _norm(new - old) / norm)
