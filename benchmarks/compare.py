@@ -1,10 +1,10 @@
 """Reruns every CPU comparison, prints the tables of docs/performance.md and draws its chart. It takes about an hour."""
 
 import argparse
-import asyncio
 import statistics
 from pathlib import Path
 
+import interfaces
 import models
 import overheads
 import speculation
@@ -82,9 +82,13 @@ def show_models(_):
     )
 
 
-def show_http(_):
-    fractions = asyncio.run(throughput.http_against_embedded())
-    table(["Workload", "Over HTTP, of embedded"], ((name, f"{fraction:.0%}") for name, fraction in fractions.items()))
+def show_interfaces(_):
+    others = ("Native", "SGLang", "OpenAI", "Command")
+    rows = (
+        (name, f"{result['Embedded']:,.0f}", *(f"{result[key]:.0%}" if key in result else "" for key in others))
+        for name, result in interfaces.medians()
+    )
+    table(["Case", "Embedded", *others], rows)
 
 
 def show_speculation(_):
@@ -105,7 +109,7 @@ def show_overheads(flags):
 PARTS = {
     "throughput": show_throughput,
     "models": show_models,
-    "http": show_http,
+    "interfaces": show_interfaces,
     "speculation": show_speculation,
     "sync": show_sync,
     "overheads": show_overheads,

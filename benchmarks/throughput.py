@@ -1,24 +1,21 @@
 """Output tokens a second, ours and vLLM's in turns on the same requests. Each round has new prompts."""
 
-import asyncio
 import contextlib
 import json
 import statistics
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from rollout import Engine, SamplingParams
+from rollout import Engine
 from rollout.bench import workloads
 from rollout.bench.measure import tokens_per_second
 from rollout.frontend.hub import folder_of
 from rollout.frontend.tokenizer import Tokenizer
-from trainer_bridge import AsyncRolloutClient
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -26,7 +23,6 @@ FORCED = {"ignore_eos": True}
 ROUNDS = 3
 TOPICS = ["rainbows", "a hash table", "bread", "the tides", "inflation", "a violin", "vaccines", "a glacier"]
 QUESTIONS = ["Explain {} to a child.", "Give three facts about {}.", "Write a short poem about {}."]
-OVER_HTTP = ("group", "long-prompt", "tail")
 CASES = {name: (name, FORCED) for name in workloads.SHAPES} | {  # a workload and sampling settings
     "chat": ("chat", {"ignore_eos": False}),
     "group, top-p 0.95": ("group", FORCED | {"top_p": 0.95}),
@@ -141,21 +137,3 @@ def against_vllm(python, peer_dtype, num_rounds):
                 num_turns = 1 if workload == "chat" else workloads.SHAPES[workload].num_turns
                 rounds = [contest.one_round(work, num_turns, settings) for work in works]
                 yield label, name, {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
-
-
-async def http_against_embedded():
-    """Returns, by workload, the rate with an HTTP request for each sample, as a fraction of the embedded engine's."""
-
-    async def over_http(work):
-        params = (SamplingParams(max_tokens=length, **FORCED) for _, length in work)
-        started = time.perf_counter()
-        await asyncio.gather(*(client.generate([prompt], each) for (prompt, _), each in zip(work, params, strict=True)))
-        return workloads.num_output_tokens(work) / (time.perf_counter() - started)
-
-    fractions = {}
-    with Engine(SMALL, device="cpu") as engine:
-        async with AsyncRolloutClient.launch(SMALL, device="cpu") as client:
-            for name in OVER_HTTP:
-                works = (work_of(SMALL, name, round) for round in range(ROUNDS))
-                fractions[name] = statistics.median([await over_http(w) / tokens_per_second(engine, w) for w in works])
-    return fractions
