@@ -18,7 +18,8 @@ GAP = "sampling/sampling_logp_difference"
 PLAIN = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
 PLAIN |= {"report_to": [], "logging_steps": 1, "save_strategy": "no", "lr_scheduler_type": "constant"}
 PLAIN |= {"disable_tqdm": True}
-TINY = {"max_steps": 3, "learning_rate": 1e-2, "max_completion_length": 8, "num_generations": 4}
+# At a higher learning rate the policy can collapse in two steps, which leaves no gradient.
+TINY = {"max_steps": 3, "learning_rate": 1e-3, "max_completion_length": 8, "num_generations": 4}
 TINY |= {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8}
 CHATS = Dataset.from_dict({"prompt": [[{"role": "user", "content": f"w{8 + i} " * (1 + i)}] for i in range(8)]})
 LORA = {"peft_config": LoraConfig(r=4, target_modules="all-linear")}
