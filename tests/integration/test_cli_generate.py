@@ -131,7 +131,7 @@ def test_text_and_chat_are_tokenised_and_checked_before_any_work(tmp_path):
     for row, offered in zip(rows, [None, None, tools], strict=True):
         expected = tokenizer.apply_chat_template(chat, offered, add_generation_prompt=True, return_dict=False)
         assert row["prompt_ids"] == expected and "w10" not in row["text"]
-        assert gaps(tiny_model(vocab_size=16), sample_of(row)).max() < 1e-3
+        assert gaps(AutoModelForCausalLM.from_pretrained(folder), sample_of(row)).max() < 1e-3
 
 
 @pytest.mark.slow
