@@ -1,6 +1,7 @@
 """A worker's process. Its one argument is its settings, as JSON."""
 
 import faulthandler
+import gc
 import os
 import sys
 
@@ -20,7 +21,11 @@ def main() -> None:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which torch may do
     with frontend_link.fatal_errors():
         with frontend_link.heartbeat.doing("importing torch", patient=True):
+            gc.disable()  # it would take a fifth of the imports' time, and find little to free
             from rollout.worker.startup import serve
+
+            gc.freeze()
+            gc.enable()
         serve(settings, frontend_link)
 
 
