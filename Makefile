@@ -14,16 +14,23 @@ QUICK_NEEDS := hypothesis jsonschema peft pytest pytest-timeout requests trl
 MODEL_TESTS := tests/integration/test_families.py tests/integration/test_general_path.py tests/integration/test_golden.py \
 	tests/integration/test_compute_dtype.py tests/kernels
 
+# The tests that `test-processes` takes from `test`, since they spend their time starting processes.
+PROCESS_TESTS := tests/integration/test_any_order.py tests/integration/test_benchmarks.py tests/integration/test_hosts.py \
+	tests/integration/test_lifecycle.py tests/integration/test_ranks.py tests/integration/test_replicas.py tests/trainers
+
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-kernels test-models test-slow test-browser test-namespaces test-trl test-verl test-gpu-sim
+.PHONY: demo test test-processes test-kernels test-models test-slow test-browser test-namespaces test-trl test-verl test-gpu-sim
 .PHONY: test-oldest test-newest test-environments lint bench compare gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/rollout demo
 
 test: lint
-	$(BIN)/pytest -q --ignore tests/kernels
+	$(BIN)/pytest -q --ignore tests/kernels $(addprefix --ignore ,$(PROCESS_TESTS))
+
+test-processes: $(VENV)/.installed-dev
+	$(BIN)/pytest -q $(PROCESS_TESTS)
 
 test-kernels: $(VENV)/.installed-dev
 	$(BIN)/pytest -q tests/kernels
