@@ -44,8 +44,7 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tiny_folder, model,
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(support, "ROLLOUT", [folder / "bin/rollout"])
     assert str(folder) in output_of(folder / "bin/python", "-c", "import rollout; print(rollout.__file__)")
-    if source == "wheel":  # pip makes the same wheel from git, and a step takes a minute
-        assert "Reward went" in output_of(*support.ROLLOUT, "demo", "--steps", 1)
+    assert "Reward went" in output_of(*support.ROLLOUT, "demo", "--steps", 1)
     with serving(tiny_folder, "--device", "cpu") as server, RolloutClient(server.url) as client:
         assert_serves(client, model)
 
